@@ -1,0 +1,155 @@
+// The one emulated device, its primary context and the objects that it owns.
+
+#ifndef MOD_EMULATOR_DRIVER_DEVICE_H
+#define MOD_EMULATOR_DRIVER_DEVICE_H
+
+#include "Machine/Block.h"
+
+#include <functional>
+
+namespace emu {
+
+constexpr int maxSharedBytes = 101376;
+constexpr Dim3 maxBlock = {1024, 1024, 64};
+constexpr Dim3 maxGrid = {0x7FFFFFFF, 65535, 65535};
+
+/// The environment's settings. Each is read anew at every use.
+unsigned computeCapability();
+uint64_t memoryBytes();
+uint64_t stepLimit();
+
+/// Objects by handle. A handle is a number that is never reused, so a stale
+/// one is always recognised.
+template <typename Handle, typename Object>
+class Handles {
+public:
+  Handle add(Object object) {
+    // Streams 1 and 2 are CU_STREAM_LEGACY and CU_STREAM_PER_THREAD.
+    static uintptr_t last = 0x100;
+    auto handle = std::bit_cast<Handle>(++last);
+    objects.emplace(handle, std::move(object));
+    return handle;
+  }
+
+  Object &operator[](Handle handle) {
+    auto entry = objects.find(handle);
+    if (entry == objects.end())
+      fail(CUDA_ERROR_INVALID_HANDLE,
+           "a handle is null, destroyed or was never created");
+    return entry->second;
+  }
+
+  void remove(Handle handle) {
+    (*this)[handle];
+    objects.erase(handle);
+  }
+
+  auto begin() { return objects.begin(); }
+  auto end() { return objects.end(); }
+
+private:
+  std::map<Handle, Object> objects;
+};
+
+using Work = std::function<void()>;
+using Graph = std::vector<Work>;
+
+struct Function {
+  Kernel kernel;
+  int maxDynamicSharedBytes;
+};
+
+struct Module {
+  std::vector<CUfunction> functions;
+  std::vector<uint64_t> variables;
+};
+
+struct Capture {
+  CUstreamCaptureMode mode;
+  /// From `currentThread`.
+  const void *thread;
+  Graph graph = {};
+  bool invalidated = false;
+};
+
+struct Stream {
+  /// Synchronises with the legacy default stream.
+  bool blocking = true;
+  std::optional<Capture> capture = {};
+};
+
+struct Event {
+  bool timed;
+  std::optional<double> milliseconds = {};
+};
+
+/// Work runs as soon as it is submitted, unless its stream is capturing.
+struct Context {
+  Handles<CUmodule, Module> modules;
+  Handles<CUfunction, Function> functions;
+  Handles<CUstream, Stream> streams;
+  Handles<CUevent, Event> events;
+  Handles<CUgraph, Graph> graphs;
+  Handles<CUgraphExec, Graph> executables;
+  /// After a fault, every call in the context returns this.
+  CUresult stickyError = CUDA_SUCCESS;
+
+  /// The capture in progress on the stream, or null. Refuses the legacy stream
+  /// while it would have to wait for a capturing one.
+  Capture *captureOn(CUstream stream);
+  void submit(CUstream stream, Work work);
+  /// Fails with `code`, and invalidates the capture, if the stream has one.
+  void refuseIfCapturing(CUstream stream, CUresult code);
+  /// For calls such as cuMemAlloc, which only a relaxed capture tolerates.
+  void refuseDuringCapture();
+};
+
+struct Device {
+  bool initialised = false;
+  unsigned retained = 0;
+  Context context;
+  GlobalMemory memory;
+  Counters counters;
+
+  CUcontext handle() { return reinterpret_cast<CUcontext>(&context); }
+  /// Counts a wait by the host, and brings the counters' file up to date.
+  void noteSynchronization();
+  void writeCounters() const;
+};
+
+/// The calling thread's stack of current contexts.
+std::vector<CUcontext> &contextStack();
+inline const void *currentThread() { return &contextStack(); }
+
+enum class Needs : uint8_t { Nothing, Init, Context };
+
+CUresult enter(const char *name, Needs needs, void (*body)(Device &, void *),
+               void *closure);
+
+/// Runs the body of a driver call under the driver's lock, and turns an
+/// `Error` into a message and a status.
+template <typename Body>
+CUresult call(Needs needs, Body body, const char *name = __builtin_FUNCTION()) {
+  return enter(
+      name, needs,
+      [](Device &device, void *closure) {
+        (*static_cast<Body *>(closure))(device);
+      },
+      &body);
+}
+
+inline void require(bool condition, std::string_view expectation) {
+  if (!condition)
+    fail(CUDA_ERROR_INVALID_VALUE, "expected ", expectation);
+}
+
+/// The place for a call's result.
+template <typename T>
+T &output(T *pointer) {
+  require(pointer != nullptr, "a pointer for the result");
+  return *pointer;
+}
+
+} // namespace emu
+
+#endif // MOD_EMULATOR_DRIVER_DEVICE_H

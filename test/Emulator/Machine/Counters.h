@@ -1,0 +1,48 @@
+// What the emulator counts, and the models of coalescing and of banks.
+
+#ifndef MOD_EMULATOR_MACHINE_COUNTERS_H
+#define MOD_EMULATOR_MACHINE_COUNTERS_H
+
+#include "Ptx/Kernel.h"
+
+#include <map>
+
+namespace emu {
+
+struct GlobalTraffic {
+  uint64_t sectors = 0, bytesUsed = 0;
+
+  /// Counts one warp's request, of `sizes[lane]` bytes from each address.
+  void count(const Row &addresses, const Row &sizes, LaneMask lanes);
+};
+
+struct KernelCounters {
+  uint64_t launches = 0, blocks = 0, warpInstructions = 0;
+  GlobalTraffic loads, stores;
+  uint64_t sharedWavefronts = 0, bankConflicts = 0;
+  std::map<uint32_t, uint64_t> bankConflictsByLine;
+  uint64_t mmaInstructions = 0, mmaMultiplyAdds = 0;
+
+  /// Counts one warp's request to shared memory.
+  void countShared(const Row &addresses, unsigned bytes, LaneMask lanes,
+                   uint32_t line);
+};
+
+struct Counters {
+  std::map<std::string, KernelCounters> kernels;
+  uint64_t allocations = 0, graphLaunches = 0, hostSynchronizations = 0;
+  uint64_t bytesToDevice = 0, bytesToHost = 0;
+
+  std::string toJson() const;
+};
+
+/// Calls `visit` with each set bit's position, lowest first.
+template <typename Visit>
+void forEachLane(LaneMask lanes, Visit visit) {
+  for (; lanes; lanes &= lanes - 1)
+    visit(static_cast<unsigned>(std::countr_zero(lanes)));
+}
+
+} // namespace emu
+
+#endif // MOD_EMULATOR_MACHINE_COUNTERS_H
