@@ -49,3 +49,5 @@ check_cxx_source_runs(
 if(MOD_EMULATOR_HOST_HAS_AVX2)
   target_compile_options(cuda-emulator PRIVATE -mavx2 -mfma)
 endif()
+
+add_subdirectory(Tests)

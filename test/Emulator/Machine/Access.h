@@ -13,6 +13,8 @@ struct Access {
   Kind kind = Read;
   /// Atomic accesses do not conflict with each other.
   bool atomic = false;
+  /// From ld.global.nc, whose cache does not see the launch's own writes.
+  bool nonCoherent = false;
   /// The bytes of a read whose values matter, one bit each.
   uint16_t usedBytes = 0xFFFF;
   /// At most 16, and within one aligned group of 16.

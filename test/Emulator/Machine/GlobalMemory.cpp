@@ -147,6 +147,9 @@ void GlobalMemory::checkConflicts(Allocation &allocation,
       access.refuse(CUDA_ERROR_LAUNCH_FAILED, "conflicting", "global",
                     clash >> 8 ? "another block of this launch writes there"
                                : "another block of this launch reads there");
+    if (access.nonCoherent && (word->byThatBlock & (bytes & 15) * rivals))
+      access.refuse(CUDA_ERROR_LAUNCH_FAILED, "non-coherent", "global",
+                    "this launch has written there");
     word->byThatBlock |= (bytes & 15) * own;
   }
 }

@@ -15,6 +15,7 @@ template <typename T>
 static void runLoad(Warp &warp, const Instruction &in, LaneMask lanes) {
   Request request(warp, in, in.space, Access::Read, in.rows.size() * sizeof(T));
   request.access.atomic = in.modes.flag;
+  request.access.nonCoherent = in.modes.nonCoherent;
   request.locate(in.addresses[0]);
   forEachLane(lanes, [&](unsigned lane) {
     const uint8_t *bytes = request.read(lane);
@@ -85,7 +86,7 @@ static void decodeLoadOrStore(Statement &s) {
   s.takeOneOf("L1::evict_normal L1::evict_unchanged L1::evict_first "
               "L1::evict_last L1::no_allocate");
   if (isLoad && space == Space::Global) {
-    s.take("nc");
+    s.in.modes.nonCoherent = s.take("nc");
     takePrefetchHint(s);
   }
   unsigned count = 1U << (s.takeOneOf("v2 v4") + 1);

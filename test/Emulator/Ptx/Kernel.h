@@ -55,6 +55,7 @@ struct Modes {
   bool ftz = false, sat = false, relu = false;
   /// Orders the block's earlier accesses before its later atomics.
   bool releases = false;
+  bool nonCoherent = false;
   /// Meanings of these two belong to the handler.
   bool flag = false;
   uint32_t variant = 0;

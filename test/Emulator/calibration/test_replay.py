@@ -1,0 +1,94 @@
+"""The calibration runner tells right from wrong, and the emulator passes its cases."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+HERE = Path(__file__).parent
+LIBRARY = os.environ.get("MOD_EMULATOR_LIBRARY", HERE.parents[2] / "build/emulator/libcuda.so.1")
+
+ADD = """
+.version 8.0
+.target sm_80
+.address_size 64
+.visible .entry add(.param .u64 x, .param .f32 addend) {
+  .reg .b32 %r<3>;
+  .reg .b64 %rd;
+  ld.param.u64 %rd, [x];
+  ld.param.f32 %r0, [addend];
+  mov.u32 %r1, %tid.x;
+  mad.wide.u32 %rd, %r1, 4, %rd;
+  ld.global.f32 %r2, [%rd];
+  add.f32 %r2, %r2, %r0;
+  st.global.f32 [%rd], %r2;
+  ret;
+}
+"""
+
+
+def write_case(folder: Path, addend: float = 0.5, threads: int = 8, target: str = "sm_80") -> None:
+    folder.mkdir()
+    x = np.arange(8, dtype=np.float32)
+    np.save(folder / "x.npy", x)
+    np.save(folder / "y.npy", x + 0.5)
+    buffer = {"dtype": "f32", "shape": [8], "input": "x.npy", "expected": "y.npy"}
+    launch = {
+        "entry": "add",
+        "target": target,
+        "grid": [1, 1, 1],
+        "block": [threads, 1, 1],
+        "dynamic_shared_bytes": 0,
+        "args": [{"kind": "buffer", "buffer": "x"}, {"kind": "f32", "value": addend}],
+        "buffers": {"x": buffer | {"atol": 0.01, "rtol": 0}},
+    }
+    (folder / "kernel.ptx").write_text(ADD)
+    (folder / "launch.json").write_text(json.dumps(launch))
+
+
+def replay(cases: Path, **environment: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, str(HERE / "replay.py"), str(cases), f"--libcuda={LIBRARY}"]
+    return subprocess.run(
+        command, capture_output=True, text=True, check=False, env=os.environ | environment
+    )
+
+
+def test_reports_each_case(tmp_path: Path) -> None:
+    write_case(tmp_path / "faulty", threads=9)
+    write_case(tmp_path / "hopper", target="sm_90a")
+    write_case(tmp_path / "nan", addend=float("nan"))
+    write_case(tmp_path / "right", addend=0.505)
+    write_case(tmp_path / "wrong", addend=0.52)
+    result = replay(tmp_path)
+    assert result.returncode == 1
+    assert "FAIL faulty: cuLaunchKernel: CUDA_ERROR_ILLEGAL_ADDRESS" in result.stdout
+    assert "FAIL wrong: 8 of 8 values" in result.stdout
+    assert "1 passed, 3 failed, 1 skipped" in result.stdout
+
+
+def test_no_cases_is_a_failure(tmp_path: Path) -> None:
+    assert replay(tmp_path).returncode == 1
+
+
+def test_counters_are_json(tmp_path: Path) -> None:
+    write_case(tmp_path / "first")
+    write_case(tmp_path / "second")
+    path = tmp_path / "counters.json"
+    assert replay(tmp_path, MOD_EMULATOR_COUNTERS=str(path)).returncode == 0
+    counters = json.loads(path.read_text())
+    assert counters["kernels"]["add"]["launches"] == 2
+    assert counters["driver"]["bytes_to_host"] == 64
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_f16_cases(tmp_path: Path) -> None:
+    subprocess.run([sys.executable, HERE / "make_f16_cases.py", tmp_path], check=True)
+    result = replay(tmp_path)
+    assert "2 passed, 0 failed" in result.stdout, result.stdout + result.stderr
