@@ -66,7 +66,7 @@ static void decodeBarrier(Statement &s) {
   } else {
     s.in.rows.push_back(sinkRow);
   }
-  s.source(b32Type);
+  s.boundedSource(15);
   if (kind == Arrive || s.operandsLeft() > (reduces ? 1 : 0))
     s.source(b32Type);
   else

@@ -274,8 +274,10 @@ static void decodeCopy(Statement &s) {
               "a size of 16, or with .ca of 4 or 8");
     m.variant = size;
     m.flag = s.hasOperand() && s.peek().bits == 1;
-    if (s.hasOperand())
-      s.source(m.flag ? predType : b32Type);
+    if (m.flag)
+      s.source(predType);
+    else if (s.hasOperand())
+      s.boundedSource(size);
     else
       s.constant(size);
     s.in.run = runCopy;

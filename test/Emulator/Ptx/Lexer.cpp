@@ -86,8 +86,8 @@ bool Lexer::atNumber() const {
 
 uint64_t emu::parseDigits(std::string_view digits, int base) {
   uint64_t value = 0;
-  const char *last = digits.data() + digits.size();
-  auto [end, error] = std::from_chars(digits.data(), last, value, base);
+  const char *first = digits.data(), *last = first + digits.size();
+  auto [end, error] = std::from_chars(first, last, value, base);
   if (error != std::errc() || end != last)
     reject("expected a number, found '", digits, "'");
   return value;

@@ -218,12 +218,18 @@ Address Statement::address(Space space) {
     require(base.bits >= (wide ? 64 : 32), "a wider address register");
     return {base.row, memory.value, lowBits(base.bits)};
   }
-  require(base.kind == Operand::Integer ||
+  require((base.kind == Operand::Integer && space == Space::Local) ||
               (base.kind == Operand::Variable &&
                (base.space == space ||
                 (base.space == Space::Global && space == Space::Generic))),
           "a register, or a variable of the instruction's state space");
   return {base.row, base.value + memory.value};
+}
+
+void Statement::boundedSource(Bits largest) {
+  require(peek().kind != Operand::Integer || peek().value <= largest,
+          concat("an immediate of at most ", largest));
+  source(b32Type);
 }
 
 void Statement::branchTarget() {

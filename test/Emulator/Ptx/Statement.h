@@ -85,6 +85,8 @@ public:
   void source(Type type, Width width = Width::Exact);
   void destVector(Type type, size_t count, Width width = Width::Exact);
   void sourceVector(Type type, size_t count, Width width = Width::Exact);
+  /// A 32-bit source that, if it is an immediate, is at most `largest`.
+  void boundedSource(Bits largest);
   /// `d` or `d|p`; always appends two rows.
   void destAndPredicate(Type type);
   /// `p` or `!p`; returns true for the latter.

@@ -96,7 +96,7 @@ TEST_F(Driver, CopiesAndFills) {
 TEST_F(Driver, KernelsReachPinnedMemoryButNotPageable) {
   void *pinned = nullptr;
   ASSERT_EQ(cuMemAllocHost_v2(&pinned, 128), ok);
-  CUmemorytype type{};
+  CUmemorytype type = CU_MEMORYTYPE_HOST;
   ASSERT_EQ(
       cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, in + 8),
       ok);

@@ -40,6 +40,9 @@ TEST_F(Fault, UnknownOrIllFormedPtx) {
       {"cp.async.cg.shared.global [%s], [%in], 8;", "a size of 16"},
       {"{ inner: } bra inner;", "label 'inner' is not defined"},
       {".shared .b8 big[45057];", "allows 49152"},
+      {"bar.sync 16;", "at most 15"},
+      {"cp.async.ca.shared.global [%s], [%in], 4, 5;", "at most 4"},
+      {"ld.global.b32 %r0, [0];", "expected a register"},
       {".frob 1;", "unknown directive"},
       {"/* open", "unterminated comment"},
   };
@@ -60,7 +63,8 @@ TEST_F(Fault, OutOfBounds) {
   EXPECT_TRUE(fails(run("ld.global.u8 %r0, [%in+4096];"), illegal,
                     "offset 4096 in an allocation of 4096"));
   EXPECT_TRUE(fails(run("st.global.b32 [%out+-4], 1;"), illegal, "offset -4"));
-  EXPECT_TRUE(fails(run("ld.b32 %r0, [0];"), illegal, "no allocation"));
+  EXPECT_TRUE(fails(run("mov.b64 %d0, 0; ld.b32 %r0, [%d0];"), illegal,
+                    "no allocation"));
   EXPECT_TRUE(fails(run("st.shared.b32 [%s+4096], 1;"), illegal,
                     "out-of-bounds shared write"));
   EXPECT_TRUE(
@@ -144,8 +148,8 @@ TEST_F(Fault, DivergentBarriers) {
                     CUDA_ERROR_ILLEGAL_INSTRUCTION, "member mask"));
   EXPECT_TRUE(fails(run(lanes + "@%p0 bra.uni end; end:"),
                     CUDA_ERROR_ILLEGAL_INSTRUCTION, "bra.uni"));
-  EXPECT_TRUE(
-      fails(run("bar.sync 16;"), CUDA_ERROR_ILLEGAL_INSTRUCTION, "below 16"));
+  EXPECT_TRUE(fails(run("mov.b32 %r0, 16; bar.sync %r0;"),
+                    CUDA_ERROR_ILLEGAL_INSTRUCTION, "below 16"));
   EXPECT_TRUE(fails(
       run("movmatrix.sync.aligned.m8n8.trans.b16 %r0, %t;", {.threads = 16}),
       CUDA_ERROR_ILLEGAL_INSTRUCTION, "32 lanes"));
@@ -308,7 +312,7 @@ TEST_F(Fault, AsynchronousCopiesCompleteLate) {
   // A copy may land at once, so its buffer must be free when it is issued.
   EXPECT_TRUE(fails(run(withPartner(1) + readOther + copy), failed,
                     "thread 1 read there"));
-  EXPECT_TRUE(fails(run("cp.async.ca.shared.global [%sT], [%inT], 4, 5;"),
+  EXPECT_TRUE(fails(run("cp.async.ca.shared.global [%sT], [%inT], 4, %t;"),
                     CUDA_ERROR_ILLEGAL_INSTRUCTION, "source size"));
 }
 

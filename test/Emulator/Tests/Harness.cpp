@@ -25,7 +25,7 @@ testing::AssertionResult fails(const Outcome &outcome, CUresult status,
 }
 
 std::string moduleAround(const std::string &body) {
-  return ".version 8.0 .target sm_80 .address_size 64 "
+  return ".version 8.3 .target sm_80 .address_size 64 "
          ".extern .shared .align 16 .b8 dynamic[]; "
          ".const .align 4 .u32 table[4] = {5, 6, 7}; "
          ".visible .entry test(.param .u64 in, .param .u64 out) { "

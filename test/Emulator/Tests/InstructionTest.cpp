@@ -183,9 +183,10 @@ TEST_F(Instruction, GenericAddressesAndZeroFill) {
   expectLanes("cvt.u64.u32 %d0, %sT; cvta.shared.u64 %d0, %d0; st.b32 [%d0], "
               "%t; ld.shared.b32 %r0, [%sT];",
               [](uint32_t t) { return t; });
-  expectLanes("cp.async.ca.shared.global [%sT], [0], 4, 0; cp.async.wait_all; "
-              "ld.shared.b32 %r0, [%sT];",
-              [](uint32_t) { return 0; });
+  expectLanes(
+      "cp.async.ca.shared.global [%sT], [%in+-64], 4, 0; cp.async.wait_all; "
+      "ld.shared.b32 %r0, [%sT];",
+      [](uint32_t) { return 0; });
   expectLanes("cp.async.ca.shared.global [%sT], [%inT+1024], 4, 1; "
               "cp.async.wait_all; ld.shared.b32 %r0, [%sT];",
               [](uint32_t t) { return t; });
