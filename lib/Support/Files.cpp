@@ -1,0 +1,67 @@
+//===- Files.cpp - Reading files, and writing them atomically -------------===//
+
+#include "mod/Support/Files.h"
+
+#include "mod/Support/Error.h"
+#include "llvm/Support/Signals.h"
+
+using namespace mod;
+namespace fs = llvm::sys::fs;
+
+std::shared_ptr<llvm::MemoryBuffer> mod::readFile(llvm::StringRef path) {
+  auto buffer = llvm::MemoryBuffer::getFileOrSTDIN(
+      path, /*IsText=*/false, /*RequiresNullTerminator=*/false);
+  if (!buffer)
+    fail("cannot read ", path, ": ", buffer.getError().message());
+  return std::move(*buffer);
+}
+
+bool OutputFiles::isRegular(llvm::StringRef path) {
+  return path != "-" && !path.starts_with("/dev/") &&
+         (!fs::exists(path) || fs::is_regular_file(path));
+}
+
+OutputFiles::~OutputFiles() {
+  for (File &file : files) {
+    if (file.stream) {
+      file.stream->flush();
+      file.stream->clear_error();
+    }
+    if (!file.temporary.empty())
+      std::ignore = fs::remove(file.temporary);
+  }
+}
+
+llvm::raw_fd_ostream &OutputFiles::open(llvm::StringRef path) {
+  File &file = files.emplace_back(File{path.str()});
+  std::error_code error;
+  if (isRegular(path)) {
+    int descriptor = -1;
+    llvm::SmallString<128> temporary;
+    error = fs::createUniqueFile(path + ".%%%%%%.tmp", descriptor, temporary);
+    require(!error, "cannot write ", path, ": ", error.message());
+    file.temporary = temporary.str();
+    llvm::sys::RemoveFileOnSignal(temporary);
+    file.stream = std::make_unique<llvm::raw_fd_ostream>(descriptor, true);
+  } else {
+    file.stream = std::make_unique<llvm::raw_fd_ostream>(path, error);
+    require(!error, "cannot write ", path, ": ", error.message());
+  }
+  return *file.stream;
+}
+
+void OutputFiles::commit() {
+  for (File &file : files) {
+    file.stream->flush();
+    require(!file.stream->has_error(), "cannot write ", file.path, ": ",
+            file.stream->error().message());
+  }
+  for (File &file : files) {
+    if (file.temporary.empty())
+      continue;
+    std::error_code error = fs::rename(file.temporary, file.path);
+    require(!error, "cannot write ", file.path, ": ", error.message());
+    llvm::sys::DontRemoveFileOnSignal(file.temporary);
+    file.temporary.clear();
+  }
+}
