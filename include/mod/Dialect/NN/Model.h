@@ -1,0 +1,66 @@
+//===- Model.h - The function that is a model, and its weights --*- C++ -*-===//
+
+#ifndef MOD_DIALECT_NN_MODEL_H
+#define MOD_DIALECT_NN_MODEL_H
+
+#include "mod/Dialect/NN/NNOps.h"
+
+namespace mod::nn {
+
+/// The module's one public function. Throws if there is none, or if it is not
+/// straight-line code on tensors with named dimensions.
+mlir::func::FuncOp getModel(mlir::ModuleOp module);
+
+/// A pass that `run`s on the model, and fails with whatever that throws.
+template <typename Generated>
+struct ModelPass : Generated {
+  using Generated::Generated;
+  virtual void run(mlir::func::FuncOp model) = 0;
+
+  void runOnOperation() final {
+    mlir::ModuleOp module = this->getOperation();
+    if (failed(diagnose(module.getLoc(), [&] { run(getModel(module)); })))
+      this->signalPassFailure();
+  }
+};
+
+std::string getInputName(mlir::func::FuncOp model, unsigned index);
+std::string getOutputName(mlir::func::FuncOp model, unsigned index);
+void addOutput(mlir::func::FuncOp model, StringRef name, mlir::Value value);
+
+/// Polynomials that are not negative for any sizes that the model accepts.
+ArrayRef<Dim> getAssumptions(mlir::func::FuncOp model);
+void assumeNonNegative(mlir::func::FuncOp model, const Dim &dim);
+
+void removeDeadOps(mlir::func::FuncOp model);
+/// Merges equal ops and erases unused ones.
+void removeRedundancy(mlir::func::FuncOp model);
+
+NamedTensors &getWeights(mlir::MLIRContext *context);
+/// Throws if the data is missing or has another type.
+const HostTensor &getData(WeightOp weight);
+/// The data of a constant that holds no symbols.
+HostTensor getData(ConstantOp constant);
+
+/// A weight seen through reshapes, transposes, slices and float casts. Element
+/// `i` is `data[offset + dot(i, strides)]`.
+struct WeightView {
+  /// Whether `value` is such a view.
+  static bool matches(mlir::Value value);
+  explicit WeightView(mlir::Value value);
+
+  /// The data is that of the weight, unless a reshape had to copy it.
+  std::string name;
+  std::optional<HostTensor> copy;
+  int64_t offset = 0;
+  SmallVector<int64_t> shape, strides;
+
+private:
+  void reshape(ArrayRef<int64_t> newShape);
+
+  WeightOp weight;
+};
+
+} // namespace mod::nn
+
+#endif // MOD_DIALECT_NN_MODEL_H

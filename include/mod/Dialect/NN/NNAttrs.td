@@ -1,0 +1,76 @@
+//===- NNAttrs.td - The nn dialect and its attributes ------*- tablegen -*-===//
+
+#ifndef MOD_DIALECT_NN_NNATTRS_TD
+#define MOD_DIALECT_NN_NNATTRS_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+include "mlir/IR/TensorEncoding.td"
+
+def NN_Dialect : Dialect {
+  let name = "nn";
+  let cppNamespace = "::mod::nn";
+  let summary = "Tensor operations with symbolic shapes";
+  let description = [{
+    A model is one `func.func` of these ops. Every `?` of a tensor type is named
+    by its `#nn.dims` encoding, so shapes are never computed by ops. The
+    function's arguments and results carry `nn.name`. Its `nn.assume` attribute
+    lists polynomials that must not be negative; the runtime checks them.
+
+    Ops are left out when a few others express them at no cost after fusion:
+    padding is a `concat`, pooling and resizing are `take`s, and top-k is a
+    `slice` of an `argsort`.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+  let extraClassDeclaration = [{
+    /// The data of every `nn.weight`, by name. Contexts may share it.
+    std::shared_ptr<NamedTensors> weights = std::make_shared<NamedTensors>();
+  }];
+}
+
+def NN_DimsAttr : AttrDef<NN_Dialect, "Dims",
+    [DeclareAttrInterfaceMethods<VerifiableTensorEncoding>]> {
+  let mnemonic = "dims";
+  let summary = "A list of integer polynomials over named symbols";
+  let description = [{
+    Polynomials use `+`, `-`, `*`, `floordiv(a, b)`, `mod(a, b)`, `min(a, b)` and
+    `max(a, b)`. A symbol is a word or a string, and is never negative.
+
+    ```mlir
+    tensor<?x?x768xf32, #nn.dims<batch, past + sequence, 768>>
+    ```
+  }];
+  let parameters = (ins AttrOrTypeParameter<"::mod::Shape", "polynomials"> :$value);
+  let genAccessors = 0;
+  let extraClassDeclaration = [{ ::llvm::ArrayRef<Dim> getValue() const; }];
+  let hasCustomAssemblyFormat = 1;
+}
+
+class NN_Enum<string name, string summary, list<list<string>> cases>
+    : I32EnumAttr<name, summary, !foreach(i, !range(cases),
+        I32EnumAttrCase<cases[i][0], i, cases[i][1]>)> {
+  let cppNamespace = "::mod::nn";
+}
+
+def NN_Fn : NN_Enum<"Fn", "an elementwise function", [
+  ["Add", "add"], ["Sub", "sub"], ["Mul", "mul"], ["Div", "div"],
+  ["Rem", "rem"], ["Min", "min"], ["Max", "max"], ["Pow", "pow"],
+  ["Eq", "eq"], ["Lt", "lt"], ["Le", "le"],
+  ["And", "and"], ["Or", "or"], ["Xor", "xor"], ["Not", "not"],
+  ["Select", "select"], ["Cast", "cast"], ["Neg", "neg"], ["Abs", "abs"],
+  ["IsNan", "is_nan"], ["Floor", "floor"], ["Ceil", "ceil"],
+  ["Round", "round"], ["Sqrt", "sqrt"], ["Exp", "exp"], ["Log", "log"],
+  ["Sin", "sin"], ["Cos", "cos"], ["Tanh", "tanh"], ["Erf", "erf"],
+  ["Sigmoid", "sigmoid"], ["Relu", "relu"], ["Gelu", "gelu"],
+  ["GeluTanh", "gelu_tanh"], ["Silu", "silu"],
+  ["StopGradient", "stop_gradient"]]>;
+
+def NN_Reduction : NN_Enum<"Reduction", "a reduction", [
+  ["Sum", "sum"], ["Mean", "mean"], ["Product", "product"], ["Min", "min"],
+  ["Max", "max"]]>;
+
+def NN_Norm : NN_Enum<"Norm", "a kind of norm", [
+  ["Layer", "layer"], ["Rms", "rms"]]>;
+
+#endif // MOD_DIALECT_NN_NNATTRS_TD

@@ -1,0 +1,227 @@
+//===- NNOps.td - Tensor operations ------------------------*- tablegen -*-===//
+
+#ifndef MOD_DIALECT_NN_NNOPS_TD
+#define MOD_DIALECT_NN_NNOPS_TD
+
+include "mlir/Interfaces/SideEffectInterfaces.td"
+include "mod/Dialect/NN/NNAttrs.td"
+include "mod/Dialect/NN/NNTypes.td"
+
+// `inferType` is the one statement of an op's constraints: nn::Builder and the
+// verifier both call it.
+class NN_Op<string mnemonic, list<Trait> traits = []>
+    : Op<NN_Dialect, mnemonic, traits # [Pure]> {
+  let results = (outs NN_Tensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Throws if the operands and attributes do not fit together.
+    ::mlir::Type inferType();
+  }];
+  let extraClassDefinition = [{
+    ::llvm::LogicalResult $cppClass::verify() { return verifyInferred(*this); }
+  }];
+}
+
+defvar NN_Signature = " attr-dict `:` functional-type(operands, results)";
+def NN_DenseAttr : ElementsAttrBase<
+    CPred<"::llvm::isa<::mlir::DenseIntOrFPElementsAttr>($_self)">,
+    "dense numbers">;
+
+//===----------------------------------------------------------------------===//
+// Sources
+//===----------------------------------------------------------------------===//
+
+def NN_ConstantOp : NN_Op<"constant"> {
+  let summary = "A few numbers, or sizes";
+  let description = [{
+    `value` is a `dense` attribute of the result's type, or, for integers, a
+    `#nn.dims` with one polynomial per element in row-major order.
+  }];
+  let arguments = (ins AnyAttrOf<[NN_DenseAttr, NN_DimsAttr]>:$value);
+  let assemblyFormat = "attr-dict custom<Constant>($value, type($result))";
+}
+
+def NN_WeightOp : NN_Op<"weight"> {
+  let summary = "A named tensor whose data lies outside the IR";
+  let arguments = (ins StrAttr:$name);
+  let assemblyFormat = "$name attr-dict `:` type($result)";
+}
+
+def NN_IotaOp : NN_Op<"iota"> {
+  let summary = "The vector 0, 1, 2, ...";
+  let results = (outs NN_I64s:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+}
+
+//===----------------------------------------------------------------------===//
+// Elementwise
+//===----------------------------------------------------------------------===//
+
+def NN_MapOp : NN_Op<"map"> {
+  let summary = "Applies a function to every element";
+  let description = [{
+    Operands broadcast as in NumPy, where only a static 1 stretches. Integer
+    `div` and `rem` truncate, and give 0 for a divisor of 0. `round` goes to
+    even. `stop_gradient` is the identity.
+  }];
+  let arguments = (ins NN_Fn:$fn, Variadic<NN_Tensor>:$inputs);
+  let assemblyFormat = !strconcat("$fn $inputs", NN_Signature);
+  let hasFolder = 1;
+}
+
+def NN_RopeOp : NN_Op<"rope"> {
+  let summary = "Rotary position embedding";
+  let description = [{
+    `input * cos + concat(-high, low) * sin`, where `low` and `high` are the
+    halves of the last axis. `cos` and `sin` broadcast to the input.
+  }];
+  let arguments = (ins NN_Floats:$input, NN_Floats:$cos, NN_Floats:$sin);
+}
+
+//===----------------------------------------------------------------------===//
+// Layout
+//===----------------------------------------------------------------------===//
+
+def NN_ReshapeOp : NN_Op<"reshape"> {
+  let summary = "The same elements in row-major order, in another shape";
+  let description = [{
+    Symbolic element counts may be equal only by the function's `nn.assume`.
+  }];
+  let arguments = (ins NN_Tensor:$input);
+  let hasFolder = 1;
+}
+
+def NN_TransposeOp : NN_Op<"transpose"> {
+  let summary = "Makes the input's axis `permutation[i]` axis `i`";
+  let arguments = (ins NN_Tensor:$input, DenseI64ArrayAttr:$permutation);
+  let assemblyFormat = !strconcat("$input $permutation", NN_Signature);
+  let hasFolder = 1;
+}
+
+def NN_BroadcastOp : NN_Op<"broadcast"> {
+  let summary = "Stretches axes of size 1, and adds leading ones";
+  let arguments = (ins NN_Tensor:$input);
+  let hasFolder = 1;
+}
+
+def NN_SliceOp : NN_Op<"slice"> {
+  let summary = "Elements `start + i * step` along one axis";
+  let description = [{ The result's type says how many. }];
+  let arguments = (ins NN_Tensor:$input, NN_Int:$axis, NN_DimsAttr:$start,
+                       DefaultValuedAttr<NN_Int, "1">:$step);
+  let assemblyFormat = !strconcat("$input `axis` $axis `from` $start", NN_Signature);
+  let hasFolder = 1;
+}
+
+def NN_ConcatOp : NN_Op<"concat"> {
+  let summary = "Joins tensors along one axis";
+  let arguments = (ins Variadic<NN_Tensor>:$inputs, NN_Int:$axis);
+  let assemblyFormat = !strconcat("$inputs `axis` $axis", NN_Signature);
+  let hasFolder = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Indexing. A negative index counts from the end; one out of range is an error
+// at run time.
+//===----------------------------------------------------------------------===//
+
+def NN_TakeOp : NN_Op<"take"> {
+  let summary = "`result[a, i..., b] = input[a, indices[i...], b]`";
+  let arguments = (ins NN_Tensor:$input, NN_Indices:$indices, NN_Int:$axis);
+  let assemblyFormat = !strconcat("$input `[` $indices `]` `axis` $axis", NN_Signature);
+}
+
+def NN_TakeAlongOp : NN_Op<"take_along"> {
+  let summary = "`result[a, i, b] = input[a, indices[a, i, b], b]`";
+  let arguments = (ins NN_Tensor:$input, NN_Indices:$indices, NN_Int:$axis);
+  let assemblyFormat = !strconcat("$input `[` $indices `]` `axis` $axis", NN_Signature);
+}
+
+def NN_PutOp : NN_Op<"put"> {
+  let summary = "The input, with `result[indices[i], :] = updates[i, :]`";
+  let description = [{ Which update a repeated index gets is unspecified. }];
+  let arguments = (ins NN_Tensor:$input, NN_Indices:$indices, NN_Tensor:$updates);
+}
+
+//===----------------------------------------------------------------------===//
+// Along one axis
+//===----------------------------------------------------------------------===//
+
+def NN_ReduceOp : NN_Op<"reduce"> {
+  let summary = "Reduces one axis to size 1";
+  let arguments = (ins NN_Reduction:$kind, NN_Tensor:$input, NN_Int:$axis);
+  let assemblyFormat = !strconcat("$kind $input `axis` $axis", NN_Signature);
+}
+
+class NN_AxisOp<string mnemonic, Type input> : NN_Op<mnemonic> {
+  let arguments = (ins input:$input, NN_Int:$axis);
+  let assemblyFormat = !strconcat("$input `axis` $axis", NN_Signature);
+}
+
+def NN_SoftmaxOp : NN_AxisOp<"softmax", NN_Floats> {
+  let summary = "`exp(x) / sum(exp(x))` along one axis";
+}
+
+def NN_CumSumOp : NN_AxisOp<"cumsum", NN_Tensor> {
+  let summary = "Inclusive running sums along one axis";
+}
+
+def NN_ArgSortOp : NN_AxisOp<"argsort", NN_Tensor> {
+  let summary = "The positions that sort one axis, largest first";
+  let description = [{ Ties keep their order, and NaN ranks as -inf. }];
+}
+
+def NN_NormOp : NN_Op<"norm", [AttrSizedOperandSegments]> {
+  let summary = "Layer or RMS normalisation of the last axis";
+  let description = [{
+    `c / sqrt(mean(c * c) + epsilon) * scale + bias` in f32, where `c` is the
+    input, less its mean for a `layer` norm. `scale` and `bias` are vectors.
+  }];
+  let arguments = (ins NN_Norm:$kind, NN_Floats:$input,
+                       Optional<NN_Floats>:$scale, Optional<NN_Floats>:$bias,
+                       F32Attr:$epsilon);
+  let assemblyFormat =
+      !strconcat("$kind $input (`scale` $scale^)? (`bias` $bias^)?", NN_Signature);
+}
+
+//===----------------------------------------------------------------------===//
+// Products
+//===----------------------------------------------------------------------===//
+
+def NN_MatMulOp : NN_Op<"matmul"> {
+  let summary = "Matrix product of the last two axes; the others broadcast";
+  let arguments = (ins NN_Tensor:$lhs, NN_Tensor:$rhs);
+}
+
+def NN_ConvOp : NN_Op<"conv"> {
+  let summary = "Convolution without padding";
+  let description = [{
+    `input` is N x C x spatial axes, and `filter` is F x C/groups x window.
+  }];
+  let arguments = (ins NN_Floats:$input, NN_Floats:$filter,
+                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$dilations,
+                       NN_Int:$groups);
+}
+
+def NN_AttentionOp : NN_Op<"attention"> {
+  let summary = "Scaled dot-product attention";
+  let description = [{
+    `softmax(cap(scale * query . key) + masks) . value`, where `cap(x)` is
+    `softcap * tanh(x / softcap)` if `softcap` is given.
+
+    `query` is B x S x H x d, `key` is B x T x G x d, `value` is B x T x G x e
+    and the result is B x S x H x e. G divides H, and head h reads group
+    h / (H / G). Each mask has rank 4 and broadcasts to B x H x S x T.
+
+    A mask *hides* a key where it is false, or an addend of -9,000 or less. A
+    query that sees no key gets an unspecified but finite result.
+  }];
+  let arguments = (ins NN_Floats:$query, NN_Floats:$key, NN_Floats:$value,
+                       Variadic<NN_Tensor>:$masks, F32Attr:$scale,
+                       OptionalAttr<F32Attr>:$softcap);
+  let assemblyFormat =
+      !strconcat("$query `,` $key `,` $value (`masks` $masks^)?", NN_Signature);
+}
+
+#endif // MOD_DIALECT_NN_NNOPS_TD

@@ -1,0 +1,22 @@
+//===- Passes.td - Passes on the nn dialect ----------------*- tablegen -*-===//
+
+include "mlir/Pass/PassBase.td"
+
+def RaisePass : Pass<"nn-raise", "::mlir::ModuleOp"> {
+  let summary = "Recognises attention, norms, GELU, SiLU and RoPE";
+  let description = [{
+    Exporters spell these as many small ops. The pass also drops the steps that
+    only affect queries with no visible key, whose results are unspecified. It
+    runs on every imported ONNX file. See `test/Dialect/NN/raise*.mlir`.
+  }];
+  let dependentDialects = ["NNDialect"];
+}
+
+def DecomposePass : Pass<"nn-decompose", "::mlir::ModuleOp"> {
+  let summary = "Expresses convolutions and RoPE by simpler ops";
+  let description = [{
+    A convolution becomes a matmul on a view of its windows, which fusion turns
+    into addresses. See `test/Dialect/NN/decompose.mlir`.
+  }];
+  let dependentDialects = ["NNDialect"];
+}

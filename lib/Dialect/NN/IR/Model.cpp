@@ -1,0 +1,170 @@
+//===- Model.cpp - The function that is a model, and its weights ----------===//
+
+#include "mod/Dialect/NN/Model.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/Dominance.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Transforms/CSE.h"
+#include "mod/Dialect/NN/Evaluate.h"
+
+using namespace mlir;
+using namespace mod;
+using namespace mod::nn;
+
+func::FuncOp nn::getModel(ModuleOp module) {
+  SmallVector<func::FuncOp> found;
+  for (auto function : module.getOps<func::FuncOp>())
+    if (function.isPublic())
+      found.push_back(function);
+  require(found.size() == 1, "expected one public function, found ",
+          found.size());
+  func::FuncOp model = found[0];
+  require(model.getBody().hasOneBlock(), "expected a function of one block");
+  for (Type type : llvm::concat<const Type>(model.getArgumentTypes(),
+                                            model.getResultTypes()))
+    require(hasNamedDims(type),
+            "expected inputs and outputs to be tensors "
+            "with named dimensions, got ",
+            type);
+  for (Operation &op : model.front().without_terminator())
+    require(
+        llvm::is_contained({"nn", "mod"}, op.getName().getDialectNamespace()),
+        "expected only nn and mod ops, got '", op.getName(), "'");
+  return model;
+}
+
+std::string nn::getInputName(func::FuncOp model, unsigned index) {
+  auto name = model.getArgAttrOfType<StringAttr>(index, nameAttr);
+  return name ? name.str() : toText("input_", index);
+}
+
+std::string nn::getOutputName(func::FuncOp model, unsigned index) {
+  auto name = model.getResultAttrOfType<StringAttr>(index, nameAttr);
+  return name ? name.str() : toText("output_", index);
+}
+
+void nn::addOutput(func::FuncOp model, StringRef name, Value value) {
+  Builder builder(model);
+  unsigned index = model.getNumResults();
+  std::ignore = model.insertResult(index, value.getType(), {});
+  model.setResultAttr(index, nameAttr, builder.getStringAttr(name));
+  model.front().getTerminator()->insertOperands(index, value);
+}
+
+ArrayRef<Dim> nn::getAssumptions(func::FuncOp model) {
+  auto dims = model->getAttrOfType<DimsAttr>(assumeAttr);
+  return dims ? dims.getValue() : ArrayRef<Dim>();
+}
+
+void nn::assumeNonNegative(func::FuncOp model, const Dim &dim) {
+  Shape all(getAssumptions(model));
+  if (dim.isNonNegative() || llvm::is_contained(all, dim))
+    return;
+  all.push_back(dim);
+  model->setAttr(assumeAttr, DimsAttr::get(model.getContext(), all));
+}
+
+void nn::removeDeadOps(func::FuncOp model) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(model.front())))
+    if (isOpTriviallyDead(&op))
+      op.erase();
+}
+
+void nn::removeRedundancy(func::FuncOp model) {
+  IRRewriter rewriter(model);
+  DominanceInfo dominance;
+  removeDeadOps(model);
+  eliminateCommonSubExpressions(rewriter, dominance, model);
+}
+
+NamedTensors &nn::getWeights(MLIRContext *context) {
+  return *context->getOrLoadDialect<NNDialect>()->weights;
+}
+
+const HostTensor &nn::getData(WeightOp weight) {
+  NamedTensors &weights = getWeights(weight.getContext());
+  auto found = weights.find(weight.getName());
+  require(found != weights.end(), "no data for weight '", weight.getName(),
+          "': the weights of F.mlir belong in F.mlir.weights");
+  const HostTensor &data = found->second;
+  Type type = RankedTensorType::get(
+      data.getShape(), getElementType(data.getDType(), weight.getContext()));
+  require(type == weight.getType(), "expected weight '", weight.getName(),
+          "' to be ", weight.getType(), ", but its data is ", type);
+  return data;
+}
+
+HostTensor nn::getData(ConstantOp constant) {
+  DType dtype = getDType(getElement(constant));
+  unsigned width = getInfo(dtype).bytes;
+  int64_t count = constant.getType().getNumElements();
+  std::string bytes(count * width, 0);
+  for (int64_t i = 0; i < count; ++i) {
+    Scalar element =
+        evaluate(constant, delinearize(i, getShape(constant.getResult())))
+            .value_or(0.0);
+    if (const Dim *integer = std::get_if<Dim>(&element))
+      storeInteger(dtype, &bytes[i * width],
+                   integer->getConstant().value_or(0));
+    else
+      storeFloat(dtype, &bytes[i * width], std::get<double>(element));
+  }
+  return {dtype, constant.getType().getShape(), std::move(bytes)};
+}
+
+bool WeightView::matches(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (!op || !cast<ShapedType>(value.getType()).hasStaticShape())
+    return false;
+  if (auto slice = dyn_cast<SliceOp>(op))
+    return slice.getStart().getValue()[0].isConstant() &&
+           matches(slice.getInput());
+  if (isa<ReshapeOp, TransposeOp>(op) || getMap(value, Fn::Cast))
+    return matches(op->getOperand(0)) &&
+           getElement(value).getIntOrFloatBitWidth() >=
+               getElement(op->getOperand(0)).getIntOrFloatBitWidth() &&
+           isFloat(value);
+  return isa<WeightOp>(op) && isFloat(value);
+}
+
+WeightView::WeightView(Value value) {
+  Operation *op = value.getDefiningOp();
+  ArrayRef<int64_t> resultShape = cast<ShapedType>(value.getType()).getShape();
+  if ((weight = dyn_cast<WeightOp>(op))) {
+    name = weight.getName();
+    strides = computeStrides(resultShape);
+  } else {
+    *this = WeightView(op->getOperand(0));
+    if (auto transpose = dyn_cast<TransposeOp>(op))
+      applyPermutationToVector(strides, transpose.getPermutation());
+    if (auto slice = dyn_cast<SliceOp>(op)) {
+      int64_t &stride = strides[slice.getAxis()];
+      offset += *slice.getStart().getValue()[0].getConstant() * stride;
+      stride *= slice.getStep();
+    }
+    if (isa<ReshapeOp>(op))
+      reshape(resultShape);
+  }
+  shape.assign(resultShape.begin(), resultShape.end());
+}
+
+/// Copies the data unless it is contiguous already.
+void WeightView::reshape(ArrayRef<int64_t> newShape) {
+  if (strides != computeStrides(shape)) {
+    HostTensor data = copy ? *copy : getData(weight);
+    unsigned width = getInfo(data.getDType()).bytes;
+    std::string bytes;
+    for (int64_t i = 0, count = computeProduct(shape); i < count; ++i) {
+      int64_t source = offset, rest = i;
+      for (auto [extent, stride] : llvm::reverse(llvm::zip(shape, strides))) {
+        source += rest % extent * stride;
+        rest /= extent;
+      }
+      bytes.append(data.getElement(source), width);
+    }
+    copy = HostTensor(data.getDType(), newShape, std::move(bytes));
+    offset = 0;
+  }
+  strides = computeStrides(newShape);
+}

@@ -1,0 +1,336 @@
+//===- NNOps.cpp - Constraints and folds of the nn ops --------------------===//
+
+#include "mod/Dialect/NN/NNOps.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/Builders.h"
+
+using namespace mlir;
+using namespace mod;
+using namespace mod::nn;
+
+template <typename Op>
+static LogicalResult verifyInferred(Op op) {
+  try {
+    Type expected = op.inferType();
+    require(expected == op.getType(), "expected result ", expected, ", got ",
+            op.getType());
+    return success();
+  } catch (const Error &error) {
+    return op.emitOpError(error.what());
+  }
+}
+
+static ParseResult parseConstant(OpAsmParser &parser, Attribute &value,
+                                 Type &type) {
+  if (succeeded(parser.parseOptionalKeyword("sizes"))) {
+    value = DimsAttr::parse(parser, {});
+    return failure(!value || parser.parseColonType(type));
+  }
+  DenseElementsAttr dense;
+  if (parser.parseAttribute(dense))
+    return failure();
+  value = dense;
+  type = dense.getType();
+  return success();
+}
+
+static void printConstant(OpAsmPrinter &printer, Operation *, Attribute value,
+                          Type type) {
+  auto dims = dyn_cast<DimsAttr>(value);
+  if (!dims)
+    return printer.printAttribute(value);
+  dims.print(printer << "sizes");
+  printer << " : " << type;
+}
+
+#define GET_OP_CLASSES
+#include "mod/Dialect/NN/NNOps.cpp.inc"
+
+//===----------------------------------------------------------------------===//
+// Constraints
+//===----------------------------------------------------------------------===//
+
+static void requireAxis(Value value, int64_t axis) {
+  require(0 <= axis && axis < getRank(value), "expected an axis below ",
+          getRank(value), ", got ", axis);
+}
+
+static void requireShape(Value value, ArrayRef<Dim> shape, StringRef what) {
+  if (ArrayRef(getShape(value)) != shape)
+    fail("expected ", what, " of shape ", toString(shape), ", got ",
+         toString(getShape(value)));
+}
+
+static void requireBroadcast(Value value, ArrayRef<Dim> shape) {
+  if (ArrayRef(broadcastShapes(shape, getShape(value))) != shape)
+    fail("cannot broadcast ", toString(getShape(value)), " to ",
+         toString(shape));
+}
+
+static Type getCommonElement(ValueRange values) {
+  Type element = getElement(values[0]);
+  for (Value value : values)
+    require(getElement(value) == element, "expected operands of one type, got ",
+            element, " and ", getElement(value));
+  return element;
+}
+
+static Type withDim(Value value, int64_t axis, const Dim &size) {
+  requireAxis(value, axis);
+  Shape shape = getShape(value);
+  shape[axis] = size;
+  return getTensorType(shape, getElement(value));
+}
+
+Type ConstantOp::inferType() {
+  if (auto dense = dyn_cast<DenseElementsAttr>(getValue()))
+    return dense.getType();
+  int64_t count = int64_t(cast<DimsAttr>(getValue()).getValue().size());
+  require(!isFloat(*this) && product(getShape(getType())) == count,
+          "expected a result of ", count, " integers, got ", getType());
+  return getType();
+}
+
+Type WeightOp::inferType() {
+  require(getType().hasStaticShape(), "expected a static shape, got ",
+          getType());
+  return getType();
+}
+
+Type IotaOp::inferType() {
+  return getTensorType(product(getShape(getType())), getElement(*this));
+}
+
+Type MapOp::inferType() {
+  // The cases of Fn are ordered so that each kind of function is a range.
+  Fn fn = getFn();
+  size_t arity = fn == Fn::Select ? 3 : fn <= Fn::Xor ? 2 : 1;
+  require(getInputs().size() == arity, "expected ", arity, " operands for ",
+          stringifyFn(fn), ", got ", getInputs().size());
+  Shape shape;
+  for (Value input : getInputs())
+    shape = broadcastShapes(shape, getShape(input));
+  if (fn == Fn::Cast)
+    return getTensorType(shape, getElement(*this));
+
+  Type element = getCommonElement(getInputs().drop_front(fn == Fn::Select));
+  bool logical = Fn::And <= fn && fn <= Fn::Not;
+  if (logical || fn == Fn::Select)
+    require(isBool(getInputs()[0]), "expected booleans for ", stringifyFn(fn),
+            ", got ", getElement(getInputs()[0]));
+  else if (fn != Fn::Eq)
+    require(fn == Fn::Pow || fn >= Fn::IsNan ? element.isFloat()
+                                             : !element.isInteger(1),
+            "cannot apply ", stringifyFn(fn), " to ", element);
+  bool compares = (Fn::Eq <= fn && fn <= Fn::Le) || fn == Fn::IsNan;
+  return getTensorType(shape,
+                       compares ? IntegerType::get(getContext(), 1) : element);
+}
+
+Type RopeOp::inferType() {
+  std::optional<int64_t> width = getDim(getInput(), -1).getConstant();
+  require(width && *width % 2 == 0, "expected an even last dimension, got ",
+          getDim(getInput(), -1));
+  requireBroadcast(getCos(), getShape(getInput()));
+  requireBroadcast(getSin(), getShape(getInput()));
+  return getTensorType(getShape(getInput()), getCommonElement(getOperands()));
+}
+
+Type ReshapeOp::inferType() {
+  Shape from = getShape(getInput()), to = getShape(getType());
+  if (product(from).isAtMost(product(to) - 1) ||
+      product(to).isAtMost(product(from) - 1))
+    fail("cannot reshape ", toString(from), " to ", toString(to));
+  return getTensorType(to, getElement(getInput()));
+}
+
+Type TransposeOp::inferType() {
+  Shape shape = getShape(getInput());
+  require(
+      std::ranges::is_permutation(
+          getPermutation(), llvm::to_vector(llvm::seq<int64_t>(shape.size()))),
+      "expected a permutation of ", shape.size(), " axes");
+  return getTensorType(applyPermutation(shape, getPermutation()),
+                       getElement(getInput()));
+}
+
+Type BroadcastOp::inferType() {
+  requireBroadcast(getInput(), getShape(getType()));
+  return getTensorType(getShape(getType()), getElement(getInput()));
+}
+
+Type SliceOp::inferType() {
+  requireAxis(getInput(), getAxis());
+  require(getStart().getValue().size() == 1 && getStep() != 0,
+          "expected one start and a step other than 0");
+  Dim size = getDim(*this, getAxis()), extent = getDim(getInput(), getAxis());
+  Dim first = getStart().getValue()[0];
+  for (const Dim &end : {first, first + (size - 1) * getStep()})
+    require(size == 0 || !(end.isAtMost(-1) || extent.isAtMost(end)),
+            "element ", end, " lies outside an axis of ", extent);
+  return withDim(getInput(), getAxis(), size);
+}
+
+Type ConcatOp::inferType() {
+  require(!getInputs().empty(), "expected at least one operand");
+  getCommonElement(getInputs());
+  Dim total;
+  for (Value input : getInputs()) {
+    Dim size = getDim(input, getAxis());
+    requireShape(input, getShape(withDim(getInputs()[0], getAxis(), size)),
+                 "an operand");
+    total = total + size;
+  }
+  return withDim(getInputs()[0], getAxis(), total);
+}
+
+Type TakeOp::inferType() {
+  requireAxis(getInput(), getAxis());
+  Shape shape = getShape(getInput()), indices = getShape(getIndices());
+  shape.insert(shape.erase(shape.begin() + getAxis()), indices.begin(),
+               indices.end());
+  return getTensorType(shape, getElement(getInput()));
+}
+
+Type TakeAlongOp::inferType() {
+  Type type = withDim(getInput(), getAxis(), getDim(getIndices(), getAxis()));
+  requireShape(getIndices(), getShape(type), "indices");
+  return type;
+}
+
+Type PutOp::inferType() {
+  require(getRank(getInput()) == 2 && getRank(getIndices()) == 1,
+          "expected a matrix and a vector of indices");
+  getCommonElement({getInput(), getUpdates()});
+  requireShape(getUpdates(), {getDim(getIndices(), 0), getDim(getInput(), 1)},
+               "updates");
+  return getInput().getType();
+}
+
+static Type inferAlongAxis(Value input, int64_t axis) {
+  requireAxis(input, axis);
+  require(!isBool(input), "expected numbers, got booleans");
+  return input.getType();
+}
+
+Type ReduceOp::inferType() {
+  inferAlongAxis(getInput(), getAxis());
+  return withDim(getInput(), getAxis(), 1);
+}
+
+Type SoftmaxOp::inferType() { return inferAlongAxis(getInput(), getAxis()); }
+
+Type CumSumOp::inferType() { return inferAlongAxis(getInput(), getAxis()); }
+
+Type ArgSortOp::inferType() {
+  return getTensorType(getShape(inferAlongAxis(getInput(), getAxis())),
+                       IntegerType::get(getContext(), 64));
+}
+
+Type NormOp::inferType() {
+  getCommonElement(getOperands());
+  Dim width = getDim(getInput(), -1);
+  for (Value vector : getOperands().drop_front())
+    requireShape(vector, width, "a scale or bias");
+  return getInput().getType();
+}
+
+Type MatMulOp::inferType() {
+  Shape a = getShape(getLhs()), b = getShape(getRhs());
+  if (a.size() < 2 || b.size() < 2 || a.back() != b.end()[-2] ||
+      isBool(getLhs()))
+    fail("cannot multiply ", toString(a), " by ", toString(b));
+  Shape shape =
+      broadcastShapes(ArrayRef(a).drop_back(2), ArrayRef(b).drop_back(2));
+  shape.append({a.end()[-2], b.back()});
+  return getTensorType(shape, getCommonElement(getOperands()));
+}
+
+Type ConvOp::inferType() {
+  Shape shape = getShape(getInput()), filter = getShape(getFilter());
+  size_t spatial = getStrides().size();
+  auto isPositive = [](int64_t n) { return n > 0; };
+  require(spatial && getDilations().size() == spatial && getGroups() > 0 &&
+              llvm::all_of(getStrides(), isPositive) &&
+              llvm::all_of(getDilations(), isPositive),
+          "expected positive strides, dilations and groups");
+  if (shape.size() != spatial + 2 || filter.size() != spatial + 2 ||
+      shape[1] != filter[1] * getGroups() ||
+      !filter[0].divideExactly(getGroups()))
+    fail("cannot convolve ", toString(shape), " with ", toString(filter));
+  shape[1] = filter[0];
+  for (size_t i = 0; i < spatial; ++i) {
+    Dim span = (filter[i + 2] - 1) * getDilations()[i] + 1;
+    shape[i + 2] = floorDiv(shape[i + 2] - span, getStrides()[i]) + 1;
+  }
+  return getTensorType(shape, getCommonElement(getOperands()));
+}
+
+Type AttentionOp::inferType() {
+  for (Value operand : getOperands())
+    require(getRank(operand) == 4, "expected operands of rank 4, got ",
+            operand.getType());
+  Shape q = getShape(getQuery()), v = getShape(getValue());
+  requireShape(getKey(), {q[0], v[1], v[2], q[3]}, "keys");
+  requireShape(getValue(), {q[0], v[1], v[2], v[3]}, "values");
+  for (const Dim &size : {q[2], q[3], v[2], v[3]})
+    require(size.isConstant() && size != 0,
+            "expected static heads and head sizes, got ", size);
+  require(q[2].divideExactly(v[2]).has_value(), "expected ", v[2],
+          " groups to divide ", q[2], " heads");
+  for (Value mask : getMasks()) {
+    require(isFloat(mask) || isBool(mask), "expected a float or i1 mask, got ",
+            mask.getType());
+    requireBroadcast(mask, {q[0], q[2], q[1], v[1]});
+  }
+  return getTensorType({q[0], q[1], q[2], v[3]},
+                       getCommonElement(getOperands().take_front(3)));
+}
+
+//===----------------------------------------------------------------------===//
+// Folds
+//===----------------------------------------------------------------------===//
+
+static Value getInputIfSameType(Operation *op) {
+  Value input = op->getOperand(0);
+  return input.getType() == op->getResultTypes()[0] ? input : Value();
+}
+
+/// op(op(x)) -> op(x), for ops that their result type alone describes.
+template <typename Op>
+static OpFoldResult foldChain(Op op) {
+  auto inner = op.getInput().template getDefiningOp<Op>();
+  if (inner)
+    op.getInputMutable().set(inner.getInput());
+  if (Value same = getInputIfSameType(op))
+    return same;
+  return inner ? op.getResult() : Value();
+}
+
+OpFoldResult MapOp::fold(FoldAdaptor) {
+  return getFn() == Fn::Cast ? getInputIfSameType(*this) : Value();
+}
+
+OpFoldResult ReshapeOp::fold(FoldAdaptor) { return foldChain(*this); }
+
+OpFoldResult BroadcastOp::fold(FoldAdaptor) { return foldChain(*this); }
+
+OpFoldResult TransposeOp::fold(FoldAdaptor) {
+  auto inner = getInput().getDefiningOp<TransposeOp>();
+  if (inner) {
+    setPermutation(applyPermutation(inner.getPermutation(), getPermutation()));
+    getInputMutable().set(inner.getInput());
+  }
+  if (isIdentityPermutation(getPermutation()))
+    return getInput();
+  return inner ? getResult() : Value();
+}
+
+OpFoldResult SliceOp::fold(FoldAdaptor) {
+  return getStep() == 1 ? getInputIfSameType(*this) : Value();
+}
+
+OpFoldResult ConcatOp::fold(FoldAdaptor) {
+  return getInputs().size() == 1 ? getInputs()[0] : Value();
+}

@@ -1,0 +1,310 @@
+//===- RaiseAttention.cpp - Attention and its masks -----------------------===//
+//
+// Masks are not recognised, only collected: whatever is added to the scores,
+// or selects among them, becomes a term of the mask.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Raise.h"
+
+using namespace mod;
+using namespace mod::nn;
+using llvm::SmallVectorImpl;
+using mlir::Operation;
+using mlir::Value;
+
+static bool hides(Value fill) {
+  return getSplat(fill).value_or(0) <= hidingAddend;
+}
+
+/// Whether `op` only regroups the axes ahead of the last two.
+static bool regroupsBatches(ReshapeOp op) {
+  Shape from = getShape(op.getInput()), to = getShape(op.getResult());
+  return from.size() >= 2 && to.size() >= 2 &&
+         ArrayRef(from).take_back(2) == ArrayRef(to).take_back(2);
+}
+
+/// `value` without steps that change no probability of a visible key.
+static Value skipToSoftmax(Value value) {
+  value = skipCasts(value);
+  if (auto reshape = value.getDefiningOp<ReshapeOp>())
+    return regroupsBatches(reshape) ? skipToSoftmax(reshape.getInput()) : value;
+  if (MapOp guard = getMap(value, Fn::Select)) {
+    MapOp test = getMap(guard.getInputs()[0], Fn::IsNan);
+    if (test && getSplat(guard.getInputs()[1]) == 0 &&
+        test.getInputs()[0] == guard.getInputs()[2])
+      return skipToSoftmax(guard.getInputs()[2]);
+  }
+  return value;
+}
+
+namespace {
+/// Scores as `cap(scale * product) + sum(weight * term)`.
+struct Scores {
+  struct Term {
+    Value value;
+    /// The shape of the scores where the term was applied.
+    Shape shape;
+    bool negated = false;
+    double weight = 1;
+  };
+
+  /// Follows the steps from a matmul to `value`.
+  static std::optional<Scores> match(Value value, unsigned depth = 0);
+  static std::optional<Scores> matchStep(MapOp op, int side, unsigned depth);
+  bool multiplyBy(double factor);
+
+  MatMulOp product;
+  double scale = 1, softcap = 0;
+  SmallVector<Term> terms;
+  /// The shape B, H, S, T, if any step had it.
+  Shape shape;
+};
+} // namespace
+
+bool Scores::multiplyBy(double factor) {
+  scale *= factor;
+  softcap *= factor;
+  for (Term &term : terms)
+    term.weight *= factor;
+  return factor > 0;
+}
+
+std::optional<Scores> Scores::matchStep(MapOp op, int side, unsigned depth) {
+  Value input = op.getInputs()[side];
+  std::optional<Scores> scores;
+  if (getShape(input) != getShape(op.getResult()) || !isFloat(input) ||
+      !(scores = match(input, depth + 1)))
+    return std::nullopt;
+
+  Value other = op.getInputs()[op.getFn() == Fn::Select     ? 3 - side
+                               : op.getInputs().size() == 2 ? 1 - side
+                                                            : 0];
+  double splat = getSplat(other).value_or(0);
+  bool matches = true;
+  switch (op.getFn()) {
+  case Fn::Cast:
+    break;
+  case Fn::Mul:
+    matches = scores->multiplyBy(splat);
+    break;
+  case Fn::Div:
+    matches = side == 0 && splat > 0 && scores->multiplyBy(1 / splat);
+    break;
+  case Fn::Tanh:
+    matches = scores->terms.empty() && std::exchange(scores->softcap, 1) == 0;
+    break;
+  case Fn::Max: // Keeps a sum of masks from reaching -inf.
+    matches = hides(other);
+    break;
+  case Fn::Add:
+    scores->terms.push_back({other, getShape(input)});
+    break;
+  case Fn::Sub:
+    matches = side == 0;
+    scores->terms.push_back({other, getShape(input), false, -1});
+    break;
+  case Fn::Select:
+    matches = hides(other);
+    scores->terms.push_back({op.getInputs()[0], getShape(input), side == 2});
+    break;
+  default:
+    matches = false;
+  }
+  return matches ? scores : std::nullopt;
+}
+
+std::optional<Scores> Scores::match(Value value, unsigned depth) {
+  Operation *op = value.getDefiningOp();
+  if (!op || depth > 16 || !isFloat(value))
+    return std::nullopt;
+  std::optional<Scores> scores;
+  if (auto matmul = llvm::dyn_cast<MatMulOp>(op);
+      matmul && getRank(matmul.getRhs()) > 2)
+    scores = Scores{matmul};
+  if (auto reshape = llvm::dyn_cast<ReshapeOp>(op);
+      reshape && regroupsBatches(reshape))
+    scores = match(reshape.getInput(), depth + 1);
+  if (auto map = llvm::dyn_cast<MapOp>(op))
+    for (int side = 0; !scores && side < int(map.getInputs().size()); ++side)
+      scores = matchStep(map, side, depth);
+  if (scores && getRank(value) == 4)
+    scores->shape = getShape(value);
+  return scores;
+}
+
+/// Moves constant factors of `value` into `scale`.
+static Value stripScale(Value value, double &scale) {
+  while (auto product = matchWithSplat(value, Fn::Mul)) {
+    if (product->second <= 0 || product->first.getType() != value.getType())
+      break;
+    scale *= product->second;
+    value = product->first;
+  }
+  return value;
+}
+
+/// Swaps the last two axes, beneath any reshapes of the others, where that
+/// usually cancels a transpose.
+static Value transposeKeys(Builder &b, Value keys) {
+  auto reshape = keys.getDefiningOp<ReshapeOp>();
+  return reshape && regroupsBatches(reshape)
+             ? transposeKeys(b, reshape.getInput())
+             : b.swapAxes(keys, -1, -2);
+}
+
+/// Views `value`, whose leading axes broadcast to those of `shape`, as one
+/// whose leading axes broadcast to `batches`.
+static Value regroup(Builder &b, Value value, ArrayRef<Dim> shape,
+                     ArrayRef<Dim> batches) {
+  value = b.raiseRank(value, int64_t(shape.size()));
+  int64_t leading = int64_t(shape.size()) - 2;
+  Shape own = getShape(value);
+  if (shape.drop_back(2) == batches)
+    return value;
+  if (product(ArrayRef(own).drop_back(2)) == 1)
+    return b.reshapeAxes(value, 0, leading, {1, 1});
+  llvm::copy(shape.drop_back(2), own.begin());
+  return b.reshapeAxes(b.broadcast(value, own), 0, leading, batches);
+}
+
+/// Splits the leading axes of the scores into sequences and heads.
+static Shape getBatches(const Scores &scores, ArrayRef<Dim> shape) {
+  if (!scores.shape.empty() && scores.shape[1].isConstant())
+    return {scores.shape[0], scores.shape[1]};
+  Dim count = product(shape.drop_back(2));
+  if (count.getTerms().size() != 1 || count.isConstant())
+    return {count, 1};
+  Dim heads = count.getTerms()[0].coefficient;
+  return {floorDiv(count, heads), heads};
+}
+
+/// Adds `mask` to `masks`, as the simplest terms that mean the same.
+static void addTerms(Value mask, SmallVectorImpl<Value> &masks) {
+  if (auto clamp = matchWithSplat(mask, Fn::Max);
+      clamp && clamp->second <= hidingAddend)
+    return addTerms(clamp->first, masks);
+  MapOp select = getMap(mask, Fn::Select);
+  if (select && getSplat(select.getInputs()[1]) == 0 &&
+      hides(select.getInputs()[2]))
+    return masks.push_back(select.getInputs()[0]);
+  // Heads share a tile map of the terms that they share, so keep those apart.
+  MapOp sum = getMap(mask, Fn::Add);
+  auto isPerHead = [](Value v) { return getRank(v) > 2 && getDim(v, -3) != 1; };
+  if (!sum || !isPerHead(mask))
+    return masks.push_back(mask);
+  for (Value term : sum.getInputs())
+    addTerms(term, masks);
+}
+
+Value nn::raiseAttention(Builder &b, MatMulOp op) {
+  auto softmax = skipToSoftmax(op.getLhs()).getDefiningOp<SoftmaxOp>();
+  if (!softmax || softmax.getAxis() != getRank(softmax) - 1)
+    return {};
+  std::optional<Scores> scores = Scores::match(softmax.getInput());
+  if (!scores)
+    return {};
+  Shape shape = getShape(scores->product.getResult());
+  Shape resultShape = getShape(op.getResult());
+  Shape batches = getBatches(*scores, shape);
+  Value q = stripScale(scores->product.getLhs(), scores->scale);
+  Value k = stripScale(scores->product.getRhs(), scores->scale);
+  Value v = op.getRhs();
+  for (const Dim &size : {getDim(q, -1), getDim(v, -1), batches[1]})
+    if (!size.isConstant() || size == 0)
+      return {};
+  if (product(ArrayRef(resultShape).drop_back(2)) != product(batches))
+    return {};
+
+  // Keys and values may have one head for all queries.
+  auto toTokenMajor = [&](Value x, ArrayRef<Dim> full, const Dim &heads) {
+    x = regroup(b, b.cast(x, getElement(op)), full, batches);
+    x = b.broadcast(x, {batches[0], heads, getDim(x, 2), getDim(x, 3)});
+    return b.swapAxes(x, 1, 2);
+  };
+  Shape keyShape = getShape(k);
+  std::swap(keyShape.end()[-1], keyShape.end()[-2]);
+  k = b.reshape(transposeKeys(b, k), keyShape);
+  auto hasOneHead = [](Value x) {
+    return getRank(x) == 4 && getDim(x, 1) == 1;
+  };
+  bool shared = hasOneHead(k) && hasOneHead(v) && shape == scores->shape &&
+                resultShape[1] == batches[1];
+  q = toTokenMajor(q, shape, batches[1]);
+  k = toTokenMajor(k, shape, shared ? 1 : batches[1]);
+  v = toTokenMajor(v, resultShape, shared ? 1 : batches[1]);
+
+  SmallVector<Value> masks;
+  for (auto &[value, termShape, negated, weight] : scores->terms) {
+    Value mask = negated ? b.map(Fn::Not, value) : value;
+    if (isFloat(mask) && weight != 1)
+      mask = b.mul(mask, weight);
+    addTerms(regroup(b, mask, termShape, batches), masks);
+  }
+  Value result = b.attention(q, k, v, masks, scores->scale, scores->softcap);
+  return b.reshape(b.swapAxes(result, 1, 2), resultShape);
+}
+
+/// `x`, of shape B, T, H, d, without the copies that grouped-query attention
+/// makes of each head.
+static Value getDistinctHeads(Builder &b, Value x) {
+  auto transpose = x.getDefiningOp<TransposeOp>();
+  Value source = x;
+  while (llvm::isa_and_present<TransposeOp, ReshapeOp>(source.getDefiningOp()))
+    source = source.getDefiningOp()->getOperand(0);
+  auto repeat = source.getDefiningOp<BroadcastOp>();
+  if (!transpose || !repeat || getRank(repeat.getInput()) != 5)
+    return {};
+  Shape from = getShape(repeat.getInput()), to = getShape(source);
+  Shape shape = getShape(x);
+  if (to != Shape{shape[0], from[1], to[2], shape[1], shape[3]} ||
+      from != Shape{to[0], to[1], 1, to[3], to[4]})
+    return {};
+
+  // The views in between must make head g * copies + c of group g.
+  Index wanted;
+  for (auto [name, extent] : llvm::zip("bgctd", to))
+    wanted.push_back(Dim::variable(toText("#", name), extent));
+  Index index = {wanted[0], wanted[3], wanted[1] * to[2] + wanted[2],
+                 wanted[4]};
+  for (; x != source; x = x.getDefiningOp()->getOperand(0))
+    index = getSourceIndex(x.getDefiningOp(), index);
+  return index == wanted ? b.swapAxes(b.squeeze(repeat.getInput(), 2), 1, 2)
+                         : Value();
+}
+
+Value nn::dropRepeatedHeads(Builder &b, AttentionOp op) {
+  Value k = getDistinctHeads(b, op.getKey());
+  Value v = getDistinctHeads(b, op.getValue());
+  if (k && v && getDim(k, 2) == getDim(v, 2)) {
+    op.getKeyMutable().set(k);
+    op.getValueMutable().set(v);
+  }
+  return {};
+}
+
+/// Whether `value` is computed from a reduction, along the last axis, of the
+/// places where `mask` hides a key.
+static bool summarizesRows(Value value, Value mask, bool reduced = false) {
+  Operation *op = value.getDefiningOp();
+  if (auto reduce = llvm::dyn_cast_if_present<ReduceOp>(op))
+    return !reduced && reduce.getAxis() == getRank(mask) - 1 &&
+           summarizesRows(reduce.getInput(), mask, true);
+  auto map = llvm::dyn_cast_if_present<MapOp>(op);
+  if (map && map.getFn() == Fn::Eq && map.getInputs()[0] == mask)
+    return reduced && hides(map.getInputs()[1]);
+  if (!map && !isView(op))
+    return false;
+  auto tensors = llvm::filter_to_vector(op->getOperands(),
+                                        [](Value v) { return !getSplat(v); });
+  return tensors.size() == 1 && summarizesRows(tensors[0], mask, reduced);
+}
+
+/// mask * ~all(mask == min) -> mask
+Value nn::dropUnhiding(Builder &, MapOp op) {
+  Value mask = op.getInputs()[0];
+  bool unhides = op.getFn() == Fn::Mul && mask.getType() == op.getType() &&
+                 getMap(op.getInputs()[1], Fn::Cast) &&
+                 summarizesRows(op.getInputs()[1], mask);
+  return unhides ? mask : Value();
+}
