@@ -1,0 +1,35 @@
+//===- ModAttrs.td - The mod dialect and its enums ---------*- tablegen -*-===//
+
+#ifndef MOD_DIALECT_MOD_MODATTRS_TD
+#define MOD_DIALECT_MOD_MODATTRS_TD
+
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+
+def Mod_Dialect : Dialect {
+  let name = "mod";
+  let cppNamespace = "::mod";
+  let summary = "Mixture-of-Depths routing";
+  let description = [{
+    `mod.route` picks tokens, `mod.gather` reads them and `mod.scatter_add` adds
+    the results back. They stay visible until fusion turns the last two into
+    addresses.
+
+    A route's rows have shape B x K, where K is a symbol that the route defines:
+    a bound on its counts. The *slots* of a sequence past its count are
+    undefined in every tensor with a K axis, and are never computed.
+
+    Tokens always lie on axis 1. Another layout costs nothing, because fusion
+    absorbs transposes. There is no op for the gate or the scores, since `nn`
+    ops express both, and can be differentiated as they are.
+  }];
+  let dependentDialects = ["::mod::nn::NNDialect"];
+}
+
+def Mod_Selection : I32EnumAttr<"Selection", "a way to select tokens", [
+    I32EnumAttrCase<"TopK", 0, "topk">,
+    I32EnumAttrCase<"Threshold", 1, "threshold">]> {
+  let cppNamespace = "::mod";
+}
+
+#endif // MOD_DIALECT_MOD_MODATTRS_TD

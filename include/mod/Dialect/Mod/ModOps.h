@@ -1,0 +1,39 @@
+//===- ModOps.h - The mod dialect -------------------------------*- C++ -*-===//
+
+#ifndef MOD_DIALECT_MOD_MODOPS_H
+#define MOD_DIALECT_MOD_MODOPS_H
+
+#include "mlir/IR/PatternMatch.h"
+#include "mod/Dialect/NN/NNOps.h"
+
+#include "mod/Dialect/Mod/ModDialect.h.inc"
+#include "mod/Dialect/Mod/ModEnums.h.inc"
+#define GET_OP_CLASSES
+#include "mod/Dialect/Mod/ModOps.h.inc"
+
+namespace mod {
+
+/// The names of routers' parameters begin with this.
+inline constexpr llvm::StringLiteral routerPrefix = "mod.router.";
+
+/// A share of the tokens, held exactly: 0.29 of 100 is 29.
+struct Capacity {
+  /// Reads a decimal or a fraction. Throws unless it lies in (0, 1].
+  static Capacity parse(StringRef text);
+  std::string str() const;
+
+  /// Both are below 2^31, so that a product with a length fits in 64 bits.
+  int64_t numerator, denominator;
+};
+
+/// Creates a route with a symbol K of its own.
+RouteOp createRoute(mlir::OpBuilder &builder, mlir::Location loc,
+                    Selection select, mlir::Value scores, mlir::Value real,
+                    Capacity capacity, int64_t keepFirst, int64_t block);
+
+/// The model's routes, in order. Throws if it has none.
+SmallVector<RouteOp> getRoutes(mlir::func::FuncOp model);
+
+} // namespace mod
+
+#endif // MOD_DIALECT_MOD_MODOPS_H

@@ -1,0 +1,106 @@
+//===- ModOps.td - Routing operations ----------------------*- tablegen -*-===//
+
+#ifndef MOD_DIALECT_MOD_MODOPS_TD
+#define MOD_DIALECT_MOD_MODOPS_TD
+
+include "mlir/Interfaces/SideEffectInterfaces.td"
+include "mod/Dialect/Mod/ModAttrs.td"
+include "mod/Dialect/NN/NNTypes.td"
+
+class Mod_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Mod_Dialect, mnemonic, traits # [Pure]> {
+  let hasVerifier = 1;
+  let hasFolder = 1;
+}
+
+def Mod_RouteOp : Mod_Op<"route"> {
+  let summary = "Selects the tokens of each sequence that take a block";
+  let description = [{
+    `rows[b, 0 : counts[b]]` are the selected positions, in ascending order.
+    Only `real` tokens are selected or counted; without the operand, all are.
+    The first `keep_first` real tokens are always selected. Of n real tokens,
+
+    - `topk` selects the k = max(1, floor(capacity * n), `keep_first`) with the
+      highest scores, or all n if k is more. Ties go to the lower position, and
+      NaN ranks last.
+    - `threshold` selects those whose score is above 0.
+
+    Constraints:
+
+    - (C1) `scores` and `real` are B x S.
+    - (C2) `rows` is B x K, where K is a symbol that B and S do not use.
+    - (C3) `counts` has B elements.
+    - (C4) `capacity` is a decimal or a fraction in (0, 1].
+    - (C5) `keep_first` and `block` lie in [0, 2^31).
+
+    ```mlir
+    %rows, %counts = mod.route topk %scores real %mask
+        {block = 1, capacity = "0.125", keep_first = 0} : ...
+    ```
+  }];
+  let arguments = (ins Mod_Selection:$select, NN_F32s:$scores,
+                       Optional<NN_Bools>:$real, StrAttr:$capacity,
+                       NN_Int:$keep_first, NN_Int:$block);
+  let results = (outs NN_I64s:$rows, NN_I64s:$counts);
+  let assemblyFormat = [{
+    $select $scores (`real` $real^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    /// The symbol K.
+    Dim getSlots();
+    /// How many of `n` real tokens top-k selects.
+    Dim getTopKCount(const Dim &n);
+    /// The value of K that suffices for any scores.
+    Dim getBound();
+  }];
+}
+
+def Mod_GatherOp : Mod_Op<"gather"> {
+  let summary = "Reads the routed tokens of each sequence";
+  let description = [{
+    `result[b, k, ...] = source[b, rows[b, k], ...]`. A source with one sequence,
+    such as a table of positions, serves them all.
+
+    - (C1) `rows` is the B x K result of a `mod.route` of S tokens.
+    - (C2) `source` is B x S x ... or 1 x S x ....
+    - (C3) `result` is B x K x ..., with the source's other axes and elements.
+  }];
+  let arguments = (ins NN_Tensor:$source, NN_I64s:$rows);
+  let results = (outs NN_Tensor:$result);
+  let builders = [OpBuilder<(ins "::mlir::Value":$source, "::mlir::Value":$rows)>];
+  let assemblyFormat = [{
+    $source `[` $rows `]` attr-dict `:` functional-type(operands, results)
+  }];
+  let hasFolder = 0;
+  let hasCanonicalizeMethod = 1;
+  let extraClassDeclaration = [{
+    RouteOp getRoute();
+  }];
+}
+
+def Mod_ScatterAddOp : Mod_Op<"scatter_add"> {
+  let summary = "Adds gated updates to the routed tokens";
+  let description = [{
+    `result` is `base`, but for `result[b, rows[b, k], ...] += gates[b, k] *
+    updates[b, k, ...]` at every k below the route's count. Rows are distinct,
+    so this is deterministic and needs no atomics. Without `gates`, each is 1.
+
+    - (C1) `rows` is the B x K result of a `mod.route` of S tokens.
+    - (C2) `base` and `result` are B x S x ..., of one type.
+    - (C3) `updates` is B x K x ..., with the base's other axes and elements.
+    - (C4) `gates` is B x K.
+  }];
+  let arguments = (ins NN_Floats:$updates, NN_Floats:$base, NN_I64s:$rows,
+                       Optional<NN_F32s>:$gates);
+  let results = (outs NN_Floats:$result);
+  let assemblyFormat = [{
+    $updates `into` $base `[` $rows `]` (`gated` $gates^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    RouteOp getRoute();
+  }];
+}
+
+#endif // MOD_DIALECT_MOD_MODOPS_TD

@@ -1,0 +1,197 @@
+//===- ModOps.cpp - Constraints and folds of the routing ops --------------===//
+
+#include "mod/Dialect/Mod/ModOps.h"
+
+#include "mod/Dialect/NN/Builder.h"
+
+using namespace mod;
+using namespace mod::nn;
+using mlir::LogicalResult;
+using mlir::Value;
+
+#include "mod/Dialect/Mod/ModDialect.cpp.inc"
+#include "mod/Dialect/Mod/ModEnums.cpp.inc"
+#define GET_OP_CLASSES
+#include "mod/Dialect/Mod/ModOps.cpp.inc"
+
+void ModDialect::initialize() {
+  addOperations<
+#define GET_OP_LIST
+#include "mod/Dialect/Mod/ModOps.cpp.inc"
+      >();
+}
+
+static LogicalResult verifyShape(mlir::Operation *op, Value value,
+                                 ArrayRef<Dim> expected, StringRef name) {
+  if (!value || ArrayRef(getShape(value)) == expected)
+    return mlir::success();
+  return op->emitOpError("expected ")
+         << name << " of shape " << toString(expected) << ", got "
+         << toString(getShape(value));
+}
+
+/// The shape of `tokens`, with its first two axes replaced by `leading`.
+static Shape withLeading(Value tokens, Shape leading) {
+  Shape shape = getShape(tokens);
+  llvm::append_range(
+      leading, llvm::drop_begin(shape, std::min<size_t>(2, shape.size())));
+  return leading;
+}
+
+static LogicalResult verifyRows(mlir::Operation *op, Value rows) {
+  auto route = rows.getDefiningOp<RouteOp>();
+  if (!route || route.getRows() != rows)
+    return op->emitOpError("expected the rows of a mod.route");
+  return mlir::success();
+}
+
+//===----------------------------------------------------------------------===//
+// RouteOp
+//===----------------------------------------------------------------------===//
+
+RouteOp mod::createRoute(mlir::OpBuilder &builder, mlir::Location loc,
+                         Selection select, Value scores, Value real,
+                         Capacity capacity, int64_t keepFirst, int64_t block) {
+  auto model =
+      llvm::cast<mlir::func::FuncOp>(builder.getBlock()->getParentOp());
+  Shape taken;
+  for (Value input : model.getArguments())
+    taken.append(getShape(input));
+  for (RouteOp other : model.getOps<RouteOp>())
+    taken.push_back(other.getSlots());
+  std::string name = toText("k", block);
+  while (llvm::is_contained(taken, Dim::symbol(name)))
+    name += "_";
+
+  Dim batch = getDim(scores, 0);
+  mlir::Type i64 = builder.getI64Type();
+  return RouteOp::create(builder, loc,
+                         getTensorType({batch, Dim::symbol(name)}, i64),
+                         getTensorType(batch, i64), select, scores, real,
+                         capacity.str(), keepFirst, block);
+}
+
+SmallVector<RouteOp> mod::getRoutes(mlir::func::FuncOp model) {
+  auto routes = llvm::to_vector(model.getOps<RouteOp>());
+  require(!routes.empty(), "the model has no routed blocks; use --mod-convert");
+  return routes;
+}
+
+Dim RouteOp::getSlots() { return getDim(getRows(), 1); }
+
+Dim RouteOp::getTopKCount(const Dim &n) {
+  auto [numerator, denominator] = Capacity::parse(getCapacity());
+  Dim least = std::max<int64_t>(1, getKeepFirst());
+  return min(n, max(floorDiv(n * numerator, denominator), least));
+}
+
+Dim RouteOp::getBound() {
+  Dim length = getDim(getScores(), 1);
+  return getSelect() == Selection::TopK ? getTopKCount(length) : length;
+}
+
+LogicalResult RouteOp::verify() {
+  Shape shape = getShape(getScores()), rows = getShape(getRows());
+  if (shape.size() != 2) // C1
+    return emitOpError("expected scores of rank 2, got ") << toString(shape);
+  const Atom *slots = rows.size() == 2 ? rows[1].getSymbol() : nullptr;
+  if (!slots || rows[0] != shape[0] || product(shape).uses(slots)) // C2
+    return emitOpError("expected rows of shape [")
+           << shape[0].str() << ", a new symbol], got " << toString(rows);
+  if (failed(verifyShape(*this, getReal(), shape, "real")) ||      // C1
+      failed(verifyShape(*this, getCounts(), shape[0], "counts"))) // C3
+    return mlir::failure();
+  for (int64_t number : {getKeepFirst(), getBlock()})
+    if (number < 0 || number > INT32_MAX) // C5
+      return emitOpError("expected keep_first and block in [0, 2^31), got ")
+             << number;
+  return diagnose(getLoc(), [&] { Capacity::parse(getCapacity()); }); // C4
+}
+
+/// A mask that is true everywhere says nothing.
+LogicalResult RouteOp::fold(FoldAdaptor,
+                            llvm::SmallVectorImpl<mlir::OpFoldResult> &) {
+  if (!getReal() || getSplat(getReal()) != 1)
+    return mlir::failure();
+  getRealMutable().clear();
+  return mlir::success();
+}
+
+//===----------------------------------------------------------------------===//
+// GatherOp
+//===----------------------------------------------------------------------===//
+
+static mlir::Type getGatheredType(Value source, Value rows) {
+  return getTensorType(withLeading(source, getShape(rows)), getElement(source));
+}
+
+void GatherOp::build(mlir::OpBuilder &builder, mlir::OperationState &state,
+                     Value source, Value rows) {
+  build(builder, state, getGatheredType(source, rows), source, rows);
+}
+
+RouteOp GatherOp::getRoute() { return getRows().getDefiningOp<RouteOp>(); }
+
+LogicalResult GatherOp::verify() {
+  if (failed(verifyRows(*this, getRows()))) // C1
+    return mlir::failure();
+  Shape tokens = getShape(getRoute().getScores());
+  if (getRank(getSource()) > 0 && getDim(getSource(), 0) == 1)
+    tokens[0] = 1;
+  if (failed(verifyShape(*this, getSource(), withLeading(getSource(), tokens),
+                         "a source"))) // C2
+    return mlir::failure();
+  mlir::Type expected = getGatheredType(getSource(), getRows());
+  if (getType() != expected) // C3
+    return emitOpError("expected result ") << expected << ", got " << getType();
+  return mlir::success();
+}
+
+/// gather(scatter_add(updates, base, rows), rows) -> gather(base, rows) +
+/// updates
+LogicalResult GatherOp::canonicalize(GatherOp op,
+                                     mlir::PatternRewriter &rewriter) {
+  auto scatter = op.getSource().getDefiningOp<ScatterAddOp>();
+  if (!scatter || scatter.getRows() != op.getRows())
+    return rewriter.notifyMatchFailure(op, "not the rows just scattered");
+  if (scatter.getGates())
+    return rewriter.notifyMatchFailure(
+        op, "gating again would cost more than it saves");
+  Value old =
+      GatherOp::create(rewriter, op.getLoc(), scatter.getBase(), op.getRows());
+  rewriter.replaceOp(
+      op, Builder(rewriter, op.getLoc()).add(old, scatter.getUpdates()));
+  return mlir::success();
+}
+
+//===----------------------------------------------------------------------===//
+// ScatterAddOp
+//===----------------------------------------------------------------------===//
+
+RouteOp ScatterAddOp::getRoute() { return getRows().getDefiningOp<RouteOp>(); }
+
+LogicalResult ScatterAddOp::verify() {
+  if (failed(verifyRows(*this, getRows()))) // C1
+    return mlir::failure();
+  Shape base = withLeading(getBase(), getShape(getRoute().getScores()));
+  if (failed(verifyShape(*this, getBase(), base, "a base"))) // C2
+    return mlir::failure();
+  if (getType() != getBase().getType()) // C2
+    return emitOpError("expected result ")
+           << getBase().getType() << ", got " << getType();
+  mlir::Type updates = getGatheredType(getBase(), getRows());
+  if (getUpdates().getType() != updates) // C3
+    return emitOpError("expected updates ")
+           << updates << ", got " << getUpdates().getType();
+  return verifyShape(*this, getGates(), getShape(getRows()), "gates"); // C4
+}
+
+/// Gates of 1 go, and so do ungated updates of 0.
+mlir::OpFoldResult ScatterAddOp::fold(FoldAdaptor) {
+  if (!getGates())
+    return getSplat(getUpdates()) == 0 ? getBase() : Value();
+  if (getSplat(getGates()) != 1)
+    return {};
+  getGatesMutable().clear();
+  return getResult();
+}

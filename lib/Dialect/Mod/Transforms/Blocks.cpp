@@ -1,0 +1,183 @@
+//===- Blocks.cpp - Finding a transformer's blocks ------------------------===//
+
+#include "Blocks.h"
+
+#include "mod/Dialect/NN/Evaluate.h"
+
+using namespace mod;
+using namespace mod::nn;
+using mlir::Operation;
+using mlir::Value;
+
+OpSet mod::getDescendants(Value value) {
+  OpSet found;
+  for (Operation &op : value.getParentBlock()->without_terminator())
+    if (llvm::any_of(op.getOperands(), [&](Value operand) {
+          return operand == value || found.contains(operand.getDefiningOp());
+        }))
+      found.insert(&op);
+  return found;
+}
+
+OpSet mod::getAncestors(mlir::ValueRange values) {
+  OpSet found;
+  auto visit = [&](mlir::ValueRange operands) {
+    for (Value operand : operands)
+      if (Operation *op = operand.getDefiningOp())
+        found.insert(op);
+  };
+  visit(values);
+  for (size_t next = 0; next < found.size(); ++next)
+    visit(found[next]->getOperands());
+  return found;
+}
+
+static OpSet getOpsBetween(Value from, mlir::ValueRange to) {
+  OpSet ops = getDescendants(from), needed = getAncestors(to);
+  ops.remove_if([&](Operation *op) { return !needed.contains(op); });
+  return ops;
+}
+
+OpSet TransformerBlock::getOps() const { return getOpsBetween(input, output); }
+
+RouteOp TransformerBlock::getRoute() const {
+  for (Operation *op : getOps())
+    if (auto scatter = llvm::dyn_cast<ScatterAddOp>(op))
+      return scatter.getRoute();
+  return {};
+}
+
+/// Whether `op` passes its first operand on, in another layout or type.
+static bool isPassive(Operation *op) {
+  return llvm::isa_and_present<ReshapeOp, TransposeOp>(op) ||
+         (op && getMap(op->getResult(0), Fn::Cast));
+}
+
+/// The stream that a residual connection carries as `value`.
+static Value getResidualSource(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (isPassive(op) || llvm::isa_and_present<GatherOp>(op))
+    return getResidualSource(op->getOperand(0));
+  if (MapOp scaled = getMap(value, Fn::Mul))
+    for (int side = 0; side < 2; ++side)
+      if (getSplat(scaled.getInputs()[side]))
+        return getResidualSource(scaled.getInputs()[1 - side]);
+  return value;
+}
+
+/// Where the stream forks ahead of `attention`: what the first addition after
+/// it adds back. Null for cross-attention.
+static Value findFork(AttentionOp attention) {
+  OpSet after = getDescendants(attention);
+  OpSet queries = getAncestors(attention.getQuery());
+  OpSet values = getAncestors(attention.getValue());
+  auto feeds = [](Value x, const OpSet &ops) {
+    return llvm::any_of(x.getUsers(),
+                        [&](Operation *op) { return ops.contains(op); });
+  };
+  for (Operation *op : after) {
+    if (!getMap(op->getResult(0), Fn::Add))
+      continue;
+    for (Value operand : op->getOperands()) {
+      Value x = getResidualSource(operand);
+      if (operand.getType() != op->getResultTypes()[0] || getSplat(x) ||
+          x.getDefiningOp<WeightOp>() || !feeds(x, queries))
+        continue;
+      if (!feeds(x, values))
+        return {};
+      // Of the views of the stream, take the last that nothing goes around.
+      while (x.hasOneUse() && isPassive(*x.user_begin()))
+        x = x.user_begin()->getResult(0);
+      return x;
+    }
+  }
+  return {};
+}
+
+/// The values that every path from `from` to `to` goes through, in order.
+static SmallVector<Value> findCuts(Value from, mlir::ValueRange to) {
+  OpSet ops = getOpsBetween(from, to);
+  auto countUses = [&](Value value) {
+    return llvm::count_if(value.getUsers(),
+                          [&](Operation *user) { return ops.contains(user); });
+  };
+  SmallVector<Value> cuts;
+  int64_t pending = countUses(from);
+  for (Operation *op : ops) {
+    pending -= llvm::count_if(op->getOperands(), [&](Value operand) {
+      return operand == from || ops.contains(operand.getDefiningOp());
+    });
+    if (pending == 0 && !isPassive(op))
+      cuts.push_back(op->getResult(0));
+    for (Value result : op->getResults())
+      pending += countUses(result);
+  }
+  return cuts;
+}
+
+/// How many of `cuts` lie in a block that has no neighbour to go by: those up
+/// to its second residual addition, and that one's norm if the first has one.
+static size_t countCutsAlone(ArrayRef<Value> cuts) {
+  auto isNorm = [&](size_t i) {
+    return i < cuts.size() && cuts[i].getDefiningOp<NormOp>();
+  };
+  auto isResidual = [&](size_t i) {
+    MapOp sum = i < cuts.size() ? getMap(cuts[i], Fn::Add) : MapOp();
+    return sum && llvm::any_of(sum.getInputs(), [&](Value operand) {
+             return getResidualSource(operand) == cuts[i - 1] &&
+                    !cuts[i - 1].hasOneUse();
+           });
+  };
+  if (isNorm(1) && isResidual(2))
+    return isNorm(3) ? 4 : 3;
+  return isResidual(1) ? 2 : 1;
+}
+
+/// The end of a block that no other follows.
+static Value findLastOutput(const TransformerBlock &block,
+                            const TransformerBlock *previous) {
+  OpSet after = getDescendants(block.attention->getResult(0));
+  auto outputs = llvm::filter_to_vector(
+      block.attention->getBlock()->getTerminator()->getOperands(),
+      [&](Value output) { return after.contains(output.getDefiningOp()); });
+  SmallVector<Value> cuts = findCuts(block.input, outputs);
+  if (cuts.empty())
+    return {};
+  size_t count = previous && !previous->getRoute()
+                     ? findCuts(previous->input, previous->output).size()
+                     : countCutsAlone(cuts);
+  if (cuts[0].getDefiningOp<ScatterAddOp>())
+    count = 1;
+  Value end = cuts[std::clamp<size_t>(count, 1, cuts.size()) - 1];
+  while (end.getType() != block.input.getType() && end.hasOneUse() &&
+         end.user_begin()->getNumResults() && isPassive(*end.user_begin()))
+    end = end.user_begin()->getResult(0);
+  return end;
+}
+
+SmallVector<TransformerBlock> mod::findBlocks(mlir::func::FuncOp model) {
+  SmallVector<TransformerBlock> blocks;
+  for (AttentionOp attention : model.getOps<AttentionOp>()) {
+    Value fork = findFork(attention);
+    if (fork && llvm::none_of(blocks, [&](auto &b) { return b.input == fork; }))
+      blocks.push_back({fork, {}, attention});
+  }
+  for (auto [i, block] : llvm::enumerate(blocks)) {
+    // A model can hold several stacks, such as an encoder and a decoder.
+    OpSet after = getDescendants(block.input);
+    for (TransformerBlock &next : llvm::drop_begin(blocks, i + 1))
+      if (!block.output && after.contains(next.input.getDefiningOp()))
+        block.output = next.input;
+    if (block.output && block.output.getType() == block.input.getType())
+      continue;
+    auto *previous =
+        llvm::find_if(blocks, [&](auto &b) { return b.output == block.input; });
+    block.output =
+        findLastOutput(block, previous == blocks.end() ? nullptr : previous);
+    require(bool(block.output), "cannot find the end of the block around ",
+            describe(block.attention));
+  }
+  require(!blocks.empty(), "the model has no transformer blocks: expected a "
+                           "self-attention inside a residual connection");
+  return blocks;
+}

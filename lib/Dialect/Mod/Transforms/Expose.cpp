@@ -1,0 +1,40 @@
+//===- Expose.cpp - Routing decisions as outputs --------------------------===//
+
+#include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/NN/Builder.h"
+
+namespace mod {
+#define GEN_PASS_DEF_EXPOSEPASS
+#include "mod/Dialect/Mod/Passes.h.inc"
+} // namespace mod
+
+using namespace mod;
+using namespace mod::nn;
+
+namespace {
+struct Expose final : ModelPass<mod::impl::ExposePassBase<Expose>> {
+  void run(mlir::func::FuncOp model) override {
+    llvm::StringSet<> names;
+    for (unsigned i = 0; i < model.getNumResults(); ++i)
+      names.insert(getOutputName(model, i));
+
+    mlir::OpBuilder builder(model.front().getTerminator());
+    for (RouteOp route : getRoutes(model)) {
+      auto expose = [&](StringRef what, mlir::Value value) {
+        std::string name = toText("mod.", what, ".", route.getBlock());
+        if (names.insert(name).second)
+          addOutput(model, name, value);
+      };
+      Builder b(builder, route.getLoc());
+      mlir::Value used =
+          b.less(b.iota(route.getSlots()), b.unsqueeze(route.getCounts(), 1));
+      expose("rows", b.select(used, route.getRows(), -1));
+      expose("scores", route.getScores());
+      for (mlir::Operation *user : route.getRows().getUsers())
+        if (auto scatter = llvm::dyn_cast<ScatterAddOp>(user))
+          expose("output", scatter);
+    }
+    removeRedundancy(model);
+  }
+};
+} // namespace

@@ -1,0 +1,59 @@
+//===- Options.cpp - Reading the routing passes' options ------------------===//
+
+#include "Options.h"
+
+#include "llvm/Support/InterleavedRange.h"
+
+using namespace mod;
+
+size_t OptionText::asChoice(ArrayRef<StringRef> words) const {
+  const StringRef *found = llvm::find(words, text);
+  if (found == words.end())
+    reject("expected ", llvm::interleaved(words, " or "), ", got '", text, "'");
+  return found - words.begin();
+}
+
+int64_t OptionText::asInteger(int64_t least) const {
+  int32_t value = 0;
+  if (!llvm::to_integer(text, value, 10) || value < least)
+    reject("expected an integer of at least ", least, ", got '", text, "'");
+  return value;
+}
+
+SmallVector<int64_t> OptionText::asBlocks(ArrayRef<int64_t> available) const {
+  SmallVector<int64_t> blocks;
+  if (llvm::is_contained({"all", "odd", "even"}, text)) {
+    blocks = llvm::filter_to_vector(available, [&](int64_t block) {
+      return text == "all" || block % 2 == (text == "odd");
+    });
+    if (blocks.empty())
+      reject("none of the blocks ", llvm::interleaved(available), " is ", text);
+    return blocks;
+  }
+  for (StringRef word : llvm::split(text, ',')) {
+    int64_t block = 0;
+    if (!llvm::to_integer(word.trim(), block, 10))
+      reject("expected odd, even, all or a list such as 1,3, got '", text, "'");
+    if (!llvm::is_contained(available, block))
+      reject("block ", block, " is not one of ", llvm::interleaved(available));
+    if (llvm::is_contained(blocks, block))
+      reject("block ", block, " is listed twice");
+    blocks.push_back(block);
+  }
+  return blocks;
+}
+
+SmallVector<Capacity> OptionText::asCapacities(size_t count) const {
+  SmallVector<Capacity> capacities;
+  try {
+    for (StringRef word : llvm::split(text, ','))
+      capacities.push_back(Capacity::parse(word.trim()));
+  } catch (const Error &error) {
+    reject(error.what());
+  }
+  if (capacities.size() == 1)
+    return SmallVector<Capacity>(count, capacities[0]);
+  if (capacities.size() != count)
+    reject("expected one value or ", count, ", got ", capacities.size());
+  return capacities;
+}

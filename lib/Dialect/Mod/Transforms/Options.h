@@ -1,0 +1,46 @@
+//===- Options.h - Reading the routing passes' options ----------*- C++ -*-===//
+
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_OPTIONS_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_OPTIONS_H
+
+#include "mlir/Pass/Pass.h"
+#include "mod/Dialect/Mod/ModOps.h"
+
+namespace mod {
+
+/// The enums list their cases in the order of the words that name them.
+enum class Gate : uint8_t { Raw, Sigmoid, One };
+enum class Keys : uint8_t { Routed, All };
+enum class Router : uint8_t { Linear, Normed, Random };
+
+/// The text of an option, or of its default. Readers throw, naming the option.
+class OptionText {
+public:
+  OptionText(const mlir::detail::PassOptions::Option<std::string> &option,
+             StringRef fallback = "")
+      : name(option.getArgStr()),
+        text(option.hasValue() ? StringRef(option.getValue()) : fallback) {}
+
+  size_t asChoice(ArrayRef<StringRef> words) const;
+  int64_t asInteger(int64_t least) const;
+  Selection asSelection() const {
+    return Selection(asChoice({"topk", "threshold"}));
+  }
+  Gate asGate() const { return Gate(asChoice({"raw", "sigmoid", "one"})); }
+  /// Some of `available`, in the order given.
+  SmallVector<int64_t> asBlocks(ArrayRef<int64_t> available) const;
+  /// One for each of `count` blocks.
+  SmallVector<Capacity> asCapacities(size_t count) const;
+
+private:
+  template <typename... Parts>
+  [[noreturn]] void reject(const Parts &...parts) const {
+    fail("option '", name, "': ", parts...);
+  }
+
+  StringRef name, text;
+};
+
+} // namespace mod
+
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_OPTIONS_H

@@ -1,0 +1,207 @@
+//===- Report.cpp - The cost of each block, dense and routed --------------===//
+
+#include "Blocks.h"
+#include "Options.h"
+#include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/NN/Builder.h"
+
+namespace mod {
+#define GEN_PASS_DEF_REPORTPASS
+#include "mod/Dialect/Mod/Passes.h.inc"
+} // namespace mod
+
+using namespace mod;
+using namespace mod::nn;
+
+using mlir::Operation;
+namespace json = llvm::json;
+
+namespace {
+struct Cost {
+  int64_t flops = 0, kvBytes = 0;
+};
+
+struct Row {
+  std::string name, select = "-", capacity = "-", keys = "-";
+  bool causal = false;
+  int64_t tokens = 0;
+  Cost dense, routed;
+};
+
+/// Values for a model's symbols. Any other, such as a cache's length, is 0.
+struct Sizes {
+  int64_t operator()(const Dim &dim) const {
+    return *dim.substitute([&](const Atom *symbol) {
+                 return Dim(values.lookup(symbol));
+               })
+                .getConstant();
+  }
+  llvm::DenseMap<const Atom *, int64_t> values;
+};
+} // namespace
+
+/// Whether the first token cannot see the second. This is only a label: a probe
+/// cannot tell a long window from no window.
+static bool looksCausal(AttentionOp attention, const Sizes &sizes) {
+  auto bind = [&](const Dim &dim) { return Dim(sizes(dim)); };
+  // Probe as if every token were selected.
+  auto forward = [](Operation *op) {
+    return llvm::isa<GatherOp>(op) ? op->getOperand(0) : mlir::Value();
+  };
+  Probe probe{bind, forward};
+  return llvm::any_of(attention.getMasks(), [&](mlir::Value mask) {
+    std::optional<Scalar> element =
+        evaluate(mask, getBroadcastIndex(mask, {0, 0, 0, 1}), &probe);
+    return element &&
+           (isBool(mask) ? std::get<Dim>(*element) == 0
+                         : std::get<double>(*element) <= hidingAddend);
+  });
+}
+
+static Cost measure(const OpSet &ops, const Sizes &sizes, bool causal) {
+  Cost cost;
+  for (Operation *op : ops) {
+    Dim elements = product(getShape(op->getResult(0)));
+    if (auto matmul = llvm::dyn_cast<MatMulOp>(op))
+      cost.flops += 2 * sizes(elements * getDim(matmul.getLhs(), -1));
+    if (auto attention = llvm::dyn_cast<AttentionOp>(op)) {
+      mlir::Value k = attention.getKey(), v = attention.getValue();
+      Dim widths = product(getShape(attention.getQuery())) + elements;
+      cost.flops += (causal ? 1 : 2) * sizes(widths * getDim(k, 1));
+      cost.kvBytes += sizes(product(getShape(k)) + product(getShape(v))) *
+                      getInfo(getDType(getElement(k))).bytes;
+    }
+  }
+  return cost;
+}
+
+static Row measure(const TransformerBlock &block, Sizes sizes) {
+  AttentionOp attention = block.attention;
+  OpSet ops = block.getOps();
+  Row row;
+  row.causal = looksCausal(attention, sizes);
+  RouteOp route = block.getRoute();
+  if (!route) {
+    row.tokens = sizes(getDim(attention, 1));
+    row.dense = row.routed = measure(ops, sizes, row.causal);
+    return row;
+  }
+  int64_t length = sizes(getDim(route.getScores(), 1));
+  row.select = stringifySelection(route.getSelect());
+  row.capacity = route.getCapacity();
+  row.keys =
+      getDim(attention.getKey(), 1) == route.getSlots() ? "routed" : "all";
+  row.tokens = sizes(route.getTopKCount(length));
+  sizes.values[route.getSlots().getSymbol()] = row.tokens;
+  row.routed = measure(ops, sizes, row.causal);
+
+  // The dense block takes every token, and has no router.
+  ops.set_subtract(getAncestors(route.getScores()));
+  sizes.values[route.getSlots().getSymbol()] = length;
+  row.dense = measure(ops, sizes, row.causal);
+  return row;
+}
+
+static double getRatio(const Row &row) {
+  return double(row.dense.flops) /
+         double(std::max<int64_t>(row.routed.flops, 1));
+}
+
+static json::Object toJson(const Row &row) {
+  return json::Object{{"dense_flops", row.dense.flops},
+                      {"routed_flops", row.routed.flops},
+                      {"flop_ratio", getRatio(row)},
+                      {"dense_kv_bytes", row.dense.kvBytes},
+                      {"routed_kv_bytes", row.routed.kvBytes}};
+}
+
+static void printJson(ArrayRef<Row> rows, const Row &total, int64_t batch,
+                      int64_t length) {
+  json::Array blocks;
+  for (auto [number, row] : llvm::enumerate(rows)) {
+    json::Object block = toJson(row);
+    block["block"] = number;
+    block["causal"] = row.causal;
+    block["tokens"] = row.tokens;
+    block["routed"] = row.select != "-";
+    if (row.select != "-") {
+      block["select"] = row.select;
+      block["capacity"] = row.capacity;
+      block["keys"] = row.keys;
+    }
+    blocks.push_back(std::move(block));
+  }
+  json::Value report = json::Object{{"version", 1},
+                                    {"batch", batch},
+                                    {"sequence", length},
+                                    {"blocks", std::move(blocks)},
+                                    {"total", toJson(total)}};
+  llvm::outs() << llvm::formatv("{0:2}\n", report);
+}
+
+static void printTable(ArrayRef<Row> rows, const Row &total, int64_t batch,
+                       int64_t length) {
+  llvm::raw_ostream &os = llvm::outs();
+  os << rows.size() << " blocks, on " << batch << " x " << length << " tokens\n"
+     << "block  select     capacity  keys    tokens  dense MFLOP  routed MFLOP"
+        "  dense KV KiB  routed KV KiB\n";
+  for (const Row &row : llvm::concat<const Row>(rows, ArrayRef(total)))
+    os << llvm::formatv(
+        "{0,5}  {1,-9}  {2,-8}  {3,-6}  {4,6}  {5,11:F1}  {6,12:F1}  {7,12:F1} "
+        " {8,13:F1}\n",
+        row.name, row.select, row.capacity, row.keys, row.tokens,
+        double(row.dense.flops) / 1e6, double(row.routed.flops) / 1e6,
+        double(row.dense.kvBytes) / 1024, double(row.routed.kvBytes) / 1024);
+  os << llvm::formatv("FLOP ratio, dense over routed: {0:F2}\n",
+                      getRatio(total));
+}
+
+/// The largest value of `symbol` up to `wanted` that the model accepts.
+static int64_t clampToLimit(mlir::func::FuncOp model, const Atom *symbol,
+                            int64_t wanted) {
+  for (const Dim &assumption : getAssumptions(model))
+    if (std::optional<int64_t> limit = (assumption + Dim(symbol)).getConstant())
+      wanted = std::min(wanted, *limit);
+  return wanted;
+}
+
+namespace {
+struct Report final : ModelPass<mod::impl::ReportPassBase<Report>> {
+  using ModelPass::ModelPass;
+
+  void run(mlir::func::FuncOp model) override {
+    bool asJson = OptionText(format, "table").asChoice({"table", "json"});
+    int64_t wantedBatch = OptionText(batch, "1").asInteger(1);
+    int64_t wantedLength = OptionText(sequence, "1024").asInteger(1);
+    SmallVector<TransformerBlock> blocks = findBlocks(model);
+    RouteOp first = blocks[0].getRoute();
+    Shape tokens =
+        getShape(first ? first.getScores() : blocks[0].attention.getQuery());
+
+    // A length that is not a symbol, as an image's is not, follows its symbols.
+    Sizes sizes;
+    tokens[1].forEachSymbol([&](const Atom *symbol) {
+      sizes.values[symbol] = sequence.hasValue()
+                                 ? wantedLength
+                                 : clampToLimit(model, symbol, wantedLength);
+    });
+    tokens[0].forEachSymbol(
+        [&](const Atom *s) { sizes.values[s] = wantedBatch; });
+
+    SmallVector<Row> rows;
+    Row total{"total"};
+    for (auto [number, block] : llvm::enumerate(blocks)) {
+      Row &row = rows.emplace_back(measure(block, sizes));
+      row.name = toText(number);
+      total.tokens += row.tokens;
+      for (Cost Row::*cost : {&Row::dense, &Row::routed}) {
+        (total.*cost).flops += (row.*cost).flops;
+        (total.*cost).kvBytes += (row.*cost).kvBytes;
+      }
+    }
+    (asJson ? printJson : printTable)(rows, total, sizes(tokens[0]),
+                                      sizes(tokens[1]));
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace

@@ -1,0 +1,25 @@
+//===- Router.h - Scores, gates and real tokens -----------------*- C++ -*-===//
+
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTER_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTER_H
+
+#include "Options.h"
+#include "mod/Dialect/NN/Builder.h"
+
+namespace mod {
+
+/// The B x S scores of `x`, which is B x S x D, from a new router.
+mlir::Value buildScores(nn::Builder &b, mlir::Value x, Router router,
+                        int64_t block, int64_t seed);
+
+/// The B x K gates of a route's tokens.
+mlir::Value buildGates(nn::Builder &b, RouteOp route, Gate gate);
+
+/// Which of B x S tokens are not padding, or null if all are real. A token is
+/// padding if a mask that depends on an input hides it from itself.
+mlir::Value buildRealTokens(nn::Builder &b, nn::AttentionOp attention,
+                            const Dim &batch);
+
+} // namespace mod
+
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTER_H

@@ -1,0 +1,186 @@
+//===- TokenLayout.cpp - Where a tensor keeps its tokens ------------------===//
+
+#include "TokenLayout.h"
+
+using namespace mod;
+using namespace mod::nn;
+using mlir::Operation;
+using mlir::Value;
+
+TokenLayout TokenLayout::insertAxes(int64_t axis, int64_t count) const {
+  TokenLayout result = *this;
+  for (Place *place : {&result.batch, &result.token})
+    if (place->axis >= axis)
+      place->axis += count;
+  return result;
+}
+
+Shape TokenLayout::getTokenShape(ArrayRef<Dim> shape) const {
+  Shape result(shape);
+  for (const Place &place : {batch, token})
+    if (place.axis >= 0)
+      result[place.axis] =
+          result[place.axis].divideExactly(place.size).value_or(1);
+  return result;
+}
+
+SmallVector<int64_t> TokenLayout::getKeptAxes(ArrayRef<Dim> shape) const {
+  Shape left = getTokenShape(shape);
+  return llvm::filter_to_vector(
+      llvm::seq<int64_t>(shape.size()),
+      [&](int64_t axis) { return !isOn(axis) || left[axis] != 1; });
+}
+
+std::optional<int64_t> mod::getActiveAxis(Operation *op) {
+  return llvm::TypeSwitch<Operation *, std::optional<int64_t>>(op)
+      .Case<SliceOp, ConcatOp, TakeOp, TakeAlongOp, ReduceOp, SoftmaxOp,
+            CumSumOp, ArgSortOp>([](auto along) { return along.getAxis(); })
+      .Case<NormOp, RopeOp>([](auto last) { return getRank(last) - 1; })
+      .Default([](Operation *) { return std::nullopt; });
+}
+
+/// Moves `place` through a reshape. Fails if that splits it over two axes.
+static bool reshapePlace(Place &place, ArrayRef<Dim> from, ArrayRef<Dim> to) {
+  if (place.axis < 0)
+    return true;
+  Dim stride = place.stride * product(from.drop_front(place.axis + 1));
+  for (auto [axis, extent] : llvm::enumerate(to)) {
+    std::optional<Dim> within =
+        stride.divideExactly(product(to.drop_front(axis + 1)));
+    if (within && extent.divideExactly(*within * place.size)) {
+      place = {int64_t(axis), *within, place.size};
+      return true;
+    }
+  }
+  return false;
+}
+
+/// The layout that all inside operands have, once aligned with the result.
+std::optional<TokenLayout> TokenLayouts::inferBroadcast(Operation *op) const {
+  std::optional<TokenLayout> common;
+  for (Value operand : op->getOperands()) {
+    if (!isInside(operand))
+      continue;
+    TokenLayout layout = get(operand).insertAxes(0, getRank(op->getResult(0)) -
+                                                        getRank(operand));
+    if (common && common != layout)
+      return std::nullopt;
+    common = layout;
+  }
+  return common;
+}
+
+std::optional<TokenLayout> TokenLayouts::infer(Operation *op) const {
+  using Result = std::optional<TokenLayout>;
+  auto unless = [](bool mixes, Result layout) {
+    return mixes ? std::nullopt : layout;
+  };
+  return llvm::TypeSwitch<Operation *, Result>(op)
+      .Case<MapOp, BroadcastOp>([&](Operation *) { return inferBroadcast(op); })
+      .Case<SliceOp, ConcatOp, TakeAlongOp, ReduceOp, SoftmaxOp, CumSumOp,
+            ArgSortOp, NormOp, RopeOp>([&](Operation *) {
+        Result layout = inferBroadcast(op);
+        return unless(layout && layout->isOn(*getActiveAxis(op)), layout);
+      })
+      .Case([&](ReshapeOp reshape) {
+        TokenLayout layout = get(reshape.getInput());
+        Shape from = getShape(reshape.getInput()),
+              to = getShape(reshape.getResult());
+        bool whole = reshapePlace(layout.batch, from, to) &&
+                     reshapePlace(layout.token, from, to);
+        return unless(!whole, layout);
+      })
+      .Case([&](TransposeOp transpose) {
+        TokenLayout layout = get(transpose.getInput());
+        ArrayRef<int64_t> order = transpose.getPermutation();
+        for (Place *place : {&layout.batch, &layout.token})
+          if (place->axis >= 0)
+            place->axis = llvm::find(order, place->axis) - order.begin();
+        return layout;
+      })
+      .Case([&](TakeOp take) -> Result {
+        if (!isInside(take.getInput()))
+          return get(take.getIndices()).insertAxes(0, take.getAxis());
+        const TokenLayout &layout = get(take.getInput());
+        return unless(
+            isInside(take.getIndices()) || layout.isOn(take.getAxis()),
+            layout.insertAxes(take.getAxis(), getRank(take.getIndices()) - 1));
+      })
+      .Case([&](MatMulOp matmul) {
+        Value a = matmul.getLhs(), b = matmul.getRhs();
+        bool mixes = (isInside(a) && get(a).isOn(getRank(a) - 1)) ||
+                     (isInside(b) && get(b).isOn(getRank(b) - 2));
+        return unless(mixes, inferBroadcast(op));
+      })
+      .Case([&](AttentionOp attention) -> Result {
+        if (!isInside(attention.getQuery()) ||
+            llvm::any_of(attention.getMasks(),
+                         [&](Value m) { return isInside(m); }))
+          return std::nullopt;
+        const TokenLayout &layout = get(attention.getQuery());
+        Dim outer = floorDiv(getDim(attention, 0), layout.batch.size);
+        bool plain = layout.token == Place{1, 1, getDim(attention, 1)} &&
+                     (layout.batch.axis < 0 ||
+                      (layout.batch.axis == 0 && layout.batch.stride == outer));
+        return unless(!plain, layout);
+      })
+      .Default([](Operation *) { return std::nullopt; });
+}
+
+void TokenLayouts::propagate(const OpSet &ops) {
+  for (Operation *op : ops) {
+    Entry entry;
+    // Keys may come from anywhere, a cache included, until they are routed.
+    mlir::ValueRange needed = op->getOperands();
+    if (llvm::isa<AttentionOp>(op))
+      needed = needed.take_front();
+    for (Value operand : needed)
+      if (isInside(operand) && !entry.culprit)
+        entry.culprit = entries.at(operand).culprit;
+    if (!entry.culprit)
+      entry.layout = infer(op);
+    if (!entry.culprit && !entry.layout)
+      entry.culprit = op;
+    for (Value result : op->getResults())
+      entries[result] = entry;
+  }
+}
+
+TokenLayouts::TokenLayouts(const TransformerBlock &block, const OpSet &ops) {
+  Shape shape = getShape(block.input);
+  auto place = [](int64_t axis, const Dim &stride, const Dim &size) {
+    return size == 1 ? Place{-1, 1, 1} : Place{axis, stride, size};
+  };
+  Value result = block.attention->getResult(0);
+  Dim length = getDim(result, 1);
+  require(length != 1, "it has only one token");
+
+  // The input's layout is the one that puts the tokens on the query axis.
+  SmallVector<TokenLayout> candidates;
+  if (shape.size() == 3)
+    candidates = {{place(0, 1, shape[0]), place(1, 1, shape[1])},
+                  {place(1, 1, shape[1]), place(0, 1, shape[0])}};
+  if (shape.size() == 2 && shape[0].divideExactly(length))
+    candidates = {
+        {place(0, length, floorDiv(shape[0], length)), place(0, 1, length)}};
+  Operation *culprit = nullptr;
+  for (const TokenLayout &candidate : candidates) {
+    if (candidate.token.axis < 0)
+      continue;
+    entries[block.input] = {candidate};
+    propagate(ops);
+    if (entries.at(result).layout)
+      return;
+    culprit = culprit ? culprit : entries.at(result).culprit;
+  }
+  require(culprit, "expected an input of sequences, tokens and features, got ",
+          toString(shape));
+  fail(describe(culprit), " mixes tokens");
+}
+
+const TokenLayout &TokenLayouts::get(Value value) const {
+  const Entry &entry = entries.at(value);
+  if (!entry.layout)
+    fail(describe(entry.culprit), " mixes tokens");
+  return *entry.layout;
+}
