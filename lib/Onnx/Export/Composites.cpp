@@ -1,0 +1,78 @@
+//===- Composites.cpp - Ops that ONNX lacks, as ops that it has -----------===//
+
+#include "Export.h"
+#include "mod/Dialect/NN/Builder.h"
+
+using namespace mod;
+using namespace mod::nn;
+using mlir::Value;
+
+/// One addend for all masks. It stays finite, so that a query that sees no key,
+/// as in an unused slot, gives no NaN.
+static Value combineMasks(Builder &b, AttentionOp op) {
+  mlir::Type element = getElement(op);
+  double hidden = element.isF16() ? -3e4 : -1e30;
+  Value visible, sum;
+  for (Value mask : op.getMasks()) {
+    if (isBool(mask))
+      visible = visible ? b.map(Fn::And, {visible, mask}) : mask;
+    else
+      sum = sum ? b.add(sum, b.cast(mask, element)) : b.cast(mask, element);
+  }
+  Value addend =
+      visible ? b.select(visible, b.scalar(0.0, element), hidden) : Value();
+  return sum ? b.map(Fn::Max, {addend ? b.add(sum, addend) : sum, hidden})
+             : addend;
+}
+
+static Value expand(Builder &b, AttentionOp op) {
+  Dim heads = getDim(op, 2);
+  auto toHeadMajor = [&](Value x) {
+    x = b.swapAxes(x, 1, 2);
+    Shape shape = getShape(x);
+    if (shape[1] == 1 || shape[1] == heads)
+      return x;
+    shape.insert(shape.begin() + 2, floorDiv(heads, shape[1]));
+    return b.reshapeAxes(b.broadcast(b.unsqueeze(x, 2), shape), 1, 3, heads);
+  };
+  Value q =
+      b.mul(b.swapAxes(op.getQuery(), 1, 2), op.getScale().convertToDouble());
+  Value scores = b.matmul(q, b.swapAxes(toHeadMajor(op.getKey()), 2, 3));
+  if (std::optional<llvm::APFloat> cap = op.getSoftcap())
+    scores = b.mul(b.map(Fn::Tanh, b.div(scores, cap->convertToDouble())),
+                   cap->convertToDouble());
+  if (Value addend = combineMasks(b, op))
+    scores = b.add(scores, addend);
+  Value weights = b.softmax(scores, 3);
+  return b.swapAxes(b.matmul(weights, toHeadMajor(op.getValue())), 1, 2);
+}
+
+static Value expand(Builder &b, NormOp op) {
+  if (op.getKind() == Norm::Layer)
+    return {};
+  Value x = b.toF32(op.getInput());
+  Value power = b.reduce(Reduction::Mean, b.map(Fn::Pow, {x, 2.0}), -1);
+  Value rms = b.map(Fn::Sqrt, b.add(power, op.getEpsilon().convertToDouble()));
+  Value y = b.cast(b.div(x, rms), getElement(op));
+  y = op.getScale() ? b.mul(y, op.getScale()) : y;
+  return op.getBias() ? b.add(y, op.getBias()) : y;
+}
+
+static Value expand(Builder &b, MapOp op) {
+  Value x = op.getInputs()[0];
+  if (op.getFn() == Fn::Silu)
+    return b.mul(x, b.map(Fn::Sigmoid, x));
+  if (op.getFn() != Fn::Select || !isBool(op))
+    return {};
+  // ONNX Runtime has no Where on booleans.
+  Value chosen = b.map(Fn::And, {x, op.getInputs()[1]});
+  return b.map(
+      Fn::Or, {chosen, b.map(Fn::And, {b.map(Fn::Not, x), op.getInputs()[2]})});
+}
+
+void exporter::expandComposites(mlir::func::FuncOp model) {
+  rewriteEach<AttentionOp>(model, expand);
+  rewriteEach<NormOp>(model, expand);
+  rewriteEach<RopeOp>(model, expandRope);
+  rewriteEach<MapOp>(model, expand);
+}

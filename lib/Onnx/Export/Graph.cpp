@@ -1,0 +1,326 @@
+//===- Graph.cpp - Ops as ONNX nodes --------------------------------------===//
+
+#include "Export.h"
+#include "mod/Dialect/Mod/ModOps.h"
+#include "mod/Dialect/NN/Evaluate.h"
+#include "mod/Dialect/NN/Model.h"
+
+using namespace mod;
+using namespace mod::exporter;
+using namespace mod::nn;
+using mlir::Operation;
+using mlir::Value;
+
+namespace {
+class GraphWriter {
+public:
+  explicit GraphWriter(onnx::ModelProto &proto)
+      : proto(proto), w(*proto.mutable_graph()->mutable_node()) {}
+  Initializers write(mlir::func::FuncOp model);
+
+private:
+  Name write(Operation *op);
+  Name write(ConstantOp op);
+  Name write(MapOp op);
+  Name write(ReshapeOp op);
+  Name write(SliceOp op);
+  Name write(NormOp op);
+  Name write(RouteOp op);
+  Name write(ScatterAddOp op);
+  onnx::NodeProto &call(StringRef function, ArrayRef<Name> inputs,
+                        ArrayRef<Attribute> attributes = {}, int outputs = 1);
+  void writeOutputs(mlir::func::FuncOp model);
+
+  /// Sizes are vectors, computed from the shapes of the inputs and the rows.
+  Name getSize(const Dim &dim);
+  Name getSize(const Atom *atom);
+  Name getSizes(ArrayRef<Dim> dims);
+  void bindSymbols(Value value);
+  Name getOnes(ArrayRef<Dim> shape, DType dtype) {
+    return w("Expand", {w.scalar(1, dtype), getSizes(shape)});
+  }
+  SmallVector<Name> getInputs(Operation *op) {
+    return llvm::map_to_vector(op->getOperands(),
+                               [&](Value v) { return names[v]; });
+  }
+
+  onnx::ModelProto &proto;
+  NodeWriter w;
+  llvm::DenseMap<Value, Name> names;
+  llvm::DenseMap<const Atom *, std::pair<Name, int64_t>> symbols;
+  llvm::StringMap<Name> sizes;
+  Initializers initializers;
+};
+} // namespace
+
+//===----------------------------------------------------------------------===//
+// Sizes
+//===----------------------------------------------------------------------===//
+
+void GraphWriter::bindSymbols(Value value) {
+  for (auto [axis, dim] : llvm::enumerate(getShape(value)))
+    if (const Atom *symbol = dim.getSymbol())
+      symbols.try_emplace(symbol, names[value], axis);
+}
+
+Name GraphWriter::getSize(const Atom *atom) {
+  if (atom->kind == Atom::Symbol) {
+    require(symbols.contains(atom), "no input has the dimension ", Dim(atom));
+    return w.dim(symbols[atom].first, symbols[atom].second);
+  }
+  static constexpr StringRef ops[] = {"", "Div", "Mod", "Min", "Max"};
+  Name a = getSize(atom->lhs), b = getSize(atom->rhs);
+  if (atom->kind == Atom::FloorDiv &&
+      !atom->lhs.isNonNegative()) // Div truncates.
+    a = w("Sub", {a, w("Mod", {a, b})});
+  return w(ops[atom->kind], {a, b});
+}
+
+Name GraphWriter::getSize(const Dim &dim) {
+  if (std::optional<int64_t> constant = dim.getConstant())
+    return w.list(*constant);
+  if (Name known = sizes.lookup(dim.str()); !known.empty())
+    return known;
+  Name sum;
+  for (const Dim::Term &term : dim.getTerms()) {
+    Name value = term.coefficient == 1 && !term.atoms.empty()
+                     ? ""
+                     : w.list(term.coefficient);
+    for (const Atom *atom : term.atoms) {
+      Name factor = Dim(atom) == dim ? getSize(atom) : getSize(Dim(atom));
+      value = value.empty() ? factor : w("Mul", {value, factor});
+    }
+    sum = sum.empty() ? value : w("Add", {sum, value});
+  }
+  return sizes[dim.str()] = sum;
+}
+
+Name GraphWriter::getSizes(ArrayRef<Dim> dims) {
+  if (Name known = sizes.lookup(toString(dims)); !known.empty())
+    return known;
+  std::string label = std::exchange(w.label, "sizes");
+  Name name =
+      llvm::all_of(dims, std::mem_fn(&Dim::isConstant))
+          ? w.list(llvm::map_to_vector(
+                dims, [](auto &d) { return *d.getConstant(); }))
+          : w("Concat",
+              llvm::map_to_vector(dims, [&](auto &d) { return getSize(d); }),
+              {{"axis", 0}});
+  w.label = label;
+  return sizes[toString(dims)] = name;
+}
+
+//===----------------------------------------------------------------------===//
+// Ops
+//===----------------------------------------------------------------------===//
+
+static DType getDTypeOf(Value value) { return getDType(getElement(value)); }
+
+Name GraphWriter::write(ConstantOp op) {
+  auto dims = llvm::dyn_cast<DimsAttr>(op.getValue());
+  if (!dims)
+    return w.constant(getData(op));
+  Name values = getSizes(dims.getValue());
+  return w.cast(w("Reshape", {values, getSizes(getShape(op.getResult()))}),
+                getDTypeOf(op));
+}
+
+Name GraphWriter::write(MapOp op) {
+  SmallVector<Name> inputs = getInputs(op);
+  switch (op.getFn()) {
+    // clang-format off
+  case Fn::Cast:         return w.cast(inputs[0], getDTypeOf(op));
+  case Fn::Rem:          return w("Mod", inputs, {{"fmod", 1}});
+  case Fn::GeluTanh:     return w("Gelu", inputs, {{"approximate", "tanh"}});
+  case Fn::Eq:           return w("Equal", inputs);
+  case Fn::Lt:           return w("Less", inputs);
+  case Fn::Le:           return w("LessOrEqual", inputs);
+  case Fn::Select:       return w("Where", inputs);
+  case Fn::IsNan:        return w("IsNaN", inputs);
+  case Fn::StopGradient: return call("StopGradient", inputs).output(0);
+  // clang-format on
+  default:
+    return w(llvm::convertToCamelFromSnakeCase(stringifyFn(op.getFn()), true),
+             inputs);
+  }
+}
+
+/// Prefers a constant target, in which 0 copies a dimension and -1 infers one.
+Name GraphWriter::write(ReshapeOp op) {
+  Shape from = getShape(op.getInput()), to = getShape(op.getResult()),
+        target = to;
+  for (auto [a, b] : llvm::zip(from, target))
+    if (a == b && !a.isConstant())
+      b = 0;
+  auto isSymbolic = [](const Dim &dim) { return !dim.isConstant(); };
+  if (llvm::count_if(target, isSymbolic) == 1)
+    *llvm::find_if(target, isSymbolic) = -1;
+  bool literal = llvm::any_of(target, isSymbolic) || llvm::is_contained(to, 0);
+  return w("Reshape", {names[op.getInput()], getSizes(literal ? to : target)},
+           {{"allowzero", int(literal)}});
+}
+
+Name GraphWriter::write(SliceOp op) {
+  Dim start = op.getStart().getValue()[0], size = getDim(op, op.getAxis());
+  Dim end = start + (size - 1) * op.getStep() + (op.getStep() > 0 ? 1 : -1);
+  if (op.getStep() < 0) // An end of -1 would mean the last element.
+    end =
+        end == -1 ? Dim(INT64_MIN) : end - getDim(op.getInput(), op.getAxis());
+  return w("Slice", {names[op.getInput()], getSizes(start), getSizes(end),
+                     w.list(op.getAxis()), w.list(op.getStep())});
+}
+
+Name GraphWriter::write(NormOp op) {
+  SmallVector<Name> inputs = getInputs(op);
+  if (!op.getScale())
+    inputs.insert(inputs.begin() + 1, getOnes(getDim(op, -1), getDTypeOf(op)));
+  return w("LayerNormalization", inputs,
+           {{"epsilon", op.getEpsilon().convertToDouble()}});
+}
+
+onnx::NodeProto &GraphWriter::call(StringRef function, ArrayRef<Name> inputs,
+                                   ArrayRef<Attribute> attributes,
+                                   int outputs) {
+  defineRoutingFunction(function, proto);
+  onnx::NodeProto &node = w.addNode(function, inputs, attributes, outputs);
+  node.set_domain(routingDomain.str());
+  return node;
+}
+
+Name GraphWriter::write(RouteOp op) {
+  SmallVector<Name> inputs = getInputs(op);
+  if (!op.getReal())
+    inputs.push_back(getOnes(getShape(op.getScores()), DType::Bool));
+  Capacity capacity = Capacity::parse(op.getCapacity());
+  onnx::NodeProto &node =
+      call(op.getSelect() == Selection::TopK ? "RouteTopK" : "RouteThreshold",
+           inputs,
+           {{"block", op.getBlock()},
+            {"capacity_numerator", capacity.numerator},
+            {"capacity_denominator", capacity.denominator},
+            {"keep_first", op.getKeepFirst()}},
+           2);
+  names[op.getRows()] = node.output(0);
+  names[op.getCounts()] = node.output(1);
+  bindSymbols(op.getRows());
+  return node.output(0);
+}
+
+Name GraphWriter::write(ScatterAddOp op) {
+  Name gates = op.getGates() ? names[op.getGates()]
+                             : getOnes(getShape(op.getRows()), DType::F32);
+  return call("ScatterAdd",
+              {names[op.getBase()], names[op.getRows()],
+               names[op.getRoute().getCounts()], names[op.getUpdates()], gates})
+      .output(0);
+}
+
+Name GraphWriter::write(Operation *op) {
+  SmallVector<Name> in = getInputs(op);
+  Shape shape = getShape(op->getResult(0));
+  auto along = [&](StringRef type) {
+    return [&, type](auto known) {
+      return w(type, in, {{"axis", known.getAxis()}});
+    };
+  };
+  return llvm::TypeSwitch<Operation *, Name>(op)
+      .Case<ConstantOp, MapOp, ReshapeOp, SliceOp, NormOp, RouteOp,
+            ScatterAddOp>([&](auto known) { return write(known); })
+      .Case<ConcatOp>(along("Concat"))
+      .Case<TakeOp>(along("Gather"))
+      .Case<TakeAlongOp>(along("GatherElements"))
+      .Case<SoftmaxOp>(along("Softmax"))
+      .Case([&](WeightOp weight) { return names[weight]; })
+      .Case([&](GatherOp) { return call("Gather", in).output(0); })
+      .Case([&](IotaOp) { return w.iota(getSizes(shape)); })
+      .Case([&](MatMulOp) { return w("MatMul", in); })
+      .Case([&](BroadcastOp) { return w("Expand", {in[0], getSizes(shape)}); })
+      .Case([&](TransposeOp t) {
+        return w("Transpose", in, {{"perm", t.getPermutation()}});
+      })
+      .Case([&](CumSumOp sum) {
+        return w("CumSum", {in[0], w.scalar(double(sum.getAxis()))});
+      })
+      .Case([&](ArgSortOp sort) {
+        return w.topIndices(in[0], getSizes(shape[sort.getAxis()]),
+                            sort.getAxis());
+      })
+      .Case([&](PutOp) {
+        Name indices = w("Unsqueeze", {w.cast(in[1], DType::I64), w.list(1)});
+        return w("ScatterND", {in[0], indices, in[2]});
+      })
+      .Case([&](ReduceOp reduce) {
+        static constexpr StringRef kinds[] = {"Sum", "Mean", "Prod", "Min",
+                                              "Max"};
+        return w(toText("Reduce", kinds[int(reduce.getKind())]),
+                 {in[0], w.list(reduce.getAxis())});
+      })
+      .Case([&](ConvOp conv) {
+        return w("Conv", in,
+                 {{"strides", conv.getStrides()},
+                  {"dilations", conv.getDilations()},
+                  {"group", conv.getGroups()}});
+      })
+      .Default(
+          [&](Operation *) -> Name { fail("cannot export ", describe(op)); });
+}
+
+//===----------------------------------------------------------------------===//
+// The graph
+//===----------------------------------------------------------------------===//
+
+static void declare(onnx::ValueInfoProto &info, const Name &name, Value value) {
+  info.set_name(name);
+  onnx::TypeProto::Tensor &type = *info.mutable_type()->mutable_tensor_type();
+  type.set_elem_type(int(getDTypeOf(value)));
+  onnx::TensorShapeProto &shape = *type.mutable_shape();
+  for (const Dim &dim : getShape(value)) {
+    if (std::optional<int64_t> constant = dim.getConstant())
+      shape.add_dim()->set_dim_value(*constant);
+    else
+      shape.add_dim()->set_dim_param(dim.getSymbol() ? dim.getSymbol()->name
+                                                     : dim.str());
+  }
+}
+
+/// Renames the values themselves where it can, since an Identity is a copy.
+void GraphWriter::writeOutputs(mlir::func::FuncOp model) {
+  llvm::StringMap<Name> renames;
+  for (auto [i, value] :
+       llvm::enumerate(model.front().getTerminator()->getOperands())) {
+    Name name = getOutputName(model, i), source = names[value];
+    bool isFixed = !value.getDefiningOp() || value.getDefiningOp<WeightOp>();
+    if (source != name)
+      renames[isFixed || renames.contains(source) ? w("Identity", source)
+                                                  : source] = name;
+    declare(*proto.mutable_graph()->add_output(), name, value);
+  }
+  w.rename(renames);
+}
+
+Initializers GraphWriter::write(mlir::func::FuncOp model) {
+  for (mlir::BlockArgument input : model.getArguments()) {
+    names[input] = w.makeUnique(getInputName(model, input.getArgNumber()));
+    declare(*proto.mutable_graph()->add_input(), names[input], input);
+    bindSymbols(input);
+  }
+  for (unsigned i = 0; i < model.getNumResults(); ++i)
+    w.reserve(getOutputName(model, i));
+  for (WeightOp weight : model.getOps<WeightOp>()) {
+    names[weight] = w.makeUnique(weight.getName());
+    initializers.emplace_back(names[weight], getData(weight));
+  }
+  for (Operation &op : model.front().without_terminator()) {
+    auto named = op.getLoc()->findInstanceOf<mlir::NameLoc>();
+    w.label = named ? named.getName().str() : op.getName().stripDialect().str();
+    Name name = write(&op);
+    names[op.getResult(0)] = name;
+  }
+  writeOutputs(model);
+  return std::move(initializers);
+}
+
+Initializers exporter::writeGraph(mlir::func::FuncOp model,
+                                  onnx::ModelProto &proto) {
+  return GraphWriter(proto).write(model);
+}

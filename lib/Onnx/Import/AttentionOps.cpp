@@ -1,0 +1,212 @@
+//===- AttentionOps.cpp - Fused attention and rotary embeddings -----------===//
+
+#include "Node.h"
+
+using namespace mod;
+using namespace mod::importer;
+using namespace mod::nn;
+
+/// B x S x H*d, or B x H x S x d, as B x S x H x d.
+static Value splitHeads(Node &n, Value x, int64_t heads) {
+  if (getRank(x) == 4)
+    return n.swapAxes(x, 1, 2);
+  require(getRank(x) == 3 && heads > 0,
+          "expected an input of rank 4, or of rank 3 "
+          "and a number of heads");
+  return n.reshapeAxes(x, 2, 3, {heads, floorDiv(getDim(x, 2), heads)});
+}
+
+/// The inverse of splitHeads, to a tensor of `rank`.
+static Value joinHeads(Node &n, Value x, int64_t rank) {
+  return rank == 4 ? n.swapAxes(x, 1, 2)
+                   : n.reshapeAxes(x, 2, 4, getDim(x, 2) * getDim(x, 3));
+}
+
+namespace {
+/// What the fused attention ops have in common. Tensors are B x S x H x d.
+struct Attention {
+  Attention(Node &n, Value query, Value key, Value value)
+      : n(n), q(query), k(n.conform(key, 0, getDim(query, 0))),
+        v(n.conform(n.conform(value, 0, getDim(query, 0)), 1, getDim(key, 1))) {
+  }
+
+  void prependCache(Value keys, Value values) {
+    if (!keys)
+      return;
+    require(bool(values), "past keys need past values");
+    keys = n.conform(n.swapAxes(keys, 1, 2), 0, getDim(q, 0));
+    values = n.conform(n.swapAxes(values, 1, 2), 0, getDim(q, 0));
+    past = getDim(keys, 1);
+    k = n.concat({keys, k}, 1);
+    v = n.concat({n.conform(values, 1, past), v}, 1);
+  }
+  void addMask(Value mask) {
+    if (mask)
+      masks.push_back(n.conform(
+          mask, {getDim(q, 0), getDim(q, 2), getDim(q, 1), getDim(k, 1)}));
+  }
+  void addCausalMask() {
+    Value query = n.add(n.iota(getDim(q, 1), 1), past);
+    addMask(n.map(Fn::Le, {n.iota(getDim(k, 1)), query}));
+  }
+  void addContribMasks(Value padding, Value bias);
+  Value finish(int64_t rank, double softcap = 0) {
+    double width = double(getDim(q, 3).getConstant().value_or(1));
+    double scale = n.getFloat("scale", 0);
+    return joinHeads(n,
+                     n.attention(q, k, v, masks,
+                                 scale != 0 ? scale : 1 / std::sqrt(width),
+                                 softcap),
+                     rank);
+  }
+
+  Node &n;
+  Value q, k, v;
+  Dim past;
+  SmallVector<Value> masks;
+};
+} // namespace
+
+/// ONNX Runtime's padding is B lengths, B ends then B starts, or a raw mask.
+void Attention::addContribMasks(Value padding, Value bias) {
+  require(n.getFloat("mask_filter_value", -10000) <= hidingAddend,
+          "a mask_filter_value that hides nothing is not supported");
+  if (n.getInt("unidirectional", 0))
+    addCausalMask();
+  addMask(bias);
+  if (!padding)
+    return;
+  if (getRank(padding) > 1)
+    return addMask(n.less(
+        0,
+        n.reshapeAxes(padding, 1, 1,
+                      Shape(std::max<int64_t>(4 - getRank(padding), 0), 1))));
+  Dim batch = getDim(q, 0);
+  bool hasStarts = getDim(padding, 0) == batch * 2;
+  Value bounds = n.reshapeAxes(n.toI64(padding), 1, 1, {1, 1, 1}),
+        key = n.iota(getDim(k, 1));
+  addMask(n.less(key, hasStarts ? n.slice(bounds, 0, 0, batch) : bounds));
+  if (hasStarts)
+    addMask(n.map(Fn::Le, {n.slice(bounds, 0, batch, batch), key}));
+}
+
+static Results importAttention(Node &n) {
+  n.refuseInputs(6);
+  n.find<int64_t>("softmax_precision");     // It is always f32.
+  n.find<int64_t>("qk_matmul_output_mode"); // For an output that is refused.
+  int64_t heads = n.getInt("q_num_heads", 0),
+          groups = n.getInt("kv_num_heads", 0);
+  Value q = splitHeads(n, n.input(0), heads),
+        k = splitHeads(n, n.input(1), groups);
+  Attention attention(n, q, k, splitHeads(n, n.input(2), groups));
+  attention.prependCache(n.optional(4), n.optional(5));
+  attention.addMask(n.optional(3));
+  if (n.getInt("is_causal", 0))
+    attention.addCausalMask();
+  return {attention.finish(getRank(n.input(0)), n.getFloat("softcap", 0)),
+          n.swapAxes(attention.k, 1, 2), n.swapAxes(attention.v, 1, 2)};
+}
+
+static Results importPackedAttention(Node &n) {
+  n.refuseInputs(6);
+  n.expect("do_rotary", 0);
+  n.expect("past_present_share_buffer", 0);
+  Value packed =
+      n.addOptional(n.multiply(n.input(0), n.input(1)), n.optional(2));
+  Shape widths(3, floorDiv(getDim(packed, -1), 3));
+  if (auto listed = n.find<SmallVector<int64_t>>("qkv_hidden_sizes"))
+    widths.assign(listed->begin(), listed->end());
+  require(widths.size() == 3, "expected three qkv_hidden_sizes");
+  SmallVector<Value> parts;
+  for (Dim start; const Dim &width : widths) {
+    parts.push_back(splitHeads(n, n.slice(packed, -1, start, width),
+                               n.get<int64_t>("num_heads")));
+    start = start + width;
+  }
+  Attention attention(n, parts[0], parts[1], parts[2]);
+  if (Value past = n.optional(4)) {
+    Value keys = n.squeeze(n.slice(past, 0, 0, 1), 0);
+    attention.prependCache(keys, n.squeeze(n.slice(past, 0, 1, 1), 0));
+  }
+  attention.addContribMasks(n.optional(3), n.optional(5));
+  Results results = attention.finish(3);
+  if (n.outputCount > 1)
+    results.push_back(n.concat({n.unsqueeze(n.swapAxes(attention.k, 1, 2), 0),
+                                n.unsqueeze(n.swapAxes(attention.v, 1, 2), 0)},
+                               0));
+  return results;
+}
+
+static Results importMultiHeadAttention(Node &n) {
+  n.refuseInputs(8);
+  SmallVector<Value> parts;
+  Dim start;
+  for (size_t i = 0; i < 3; ++i) {
+    Value part = n.input(i);
+    Dim width = getDim(part, -1);
+    if (n.optional(3) && getRank(part) == 3)
+      part = n.add(part, n.slice(n.input(3), 0, start, width));
+    start = start + width;
+    parts.push_back(splitHeads(n, part, n.get<int64_t>("num_heads")));
+  }
+  Attention attention(n, parts[0], parts[1], parts[2]);
+  attention.prependCache(n.optional(6), n.optional(7));
+  attention.addContribMasks(n.optional(4), n.optional(5));
+  return {attention.finish(3), n.swapAxes(attention.k, 1, 2),
+          n.swapAxes(attention.v, 1, 2)};
+}
+
+/// Rotates the leading features of each head by angles of shape B x S x
+/// width/2.
+static Value rotate(Node &n, Value cos, Value sin) {
+  Value input = n.input(0);
+  Dim width = getDim(cos, -1) * 2;
+  n.unify(width, n.getInt("rotary_embedding_dim", 0)
+                     ? n.getInt("rotary_embedding_dim", 0)
+                     : width);
+  int64_t heads = n.getInt("num_heads", 0);
+  if (!heads)
+    heads = floorDiv(getDim(input, -1), width).getConstant().value_or(0);
+  Value x = splitHeads(n, input, heads);
+  Value turning = n.slice(x, 3, 0, width);
+  Shape shape = getShape(turning);
+
+  // Interleaved pairs are halves too, of an axis of size 2.
+  bool interleaved = n.getInt("interleaved", 0);
+  if (interleaved)
+    turning = n.reshapeAxes(turning, 3, 4, {getDim(cos, -1), 2});
+  auto spread = [&](Value angles) {
+    angles = n.unsqueeze(angles, -2);
+    return n.conform(interleaved ? n.unsqueeze(angles, -1)
+                                 : n.concat({angles, angles}, -1),
+                     getShape(turning));
+  };
+  cos = spread(cos);
+  Value turned = n.reshape(n.rope(turning, cos, spread(sin)), shape);
+  Value rest = n.slice(x, 3, width, getDim(x, 3) - width);
+  return joinHeads(n, n.concat({turned, rest}, 3), getRank(input));
+}
+
+static Value rotateAt(Node &n, Value positions, Value cosines, Value sines) {
+  Value cos = n.take(cosines, positions, 0);
+  return rotate(n, cos, n.take(sines, positions, 0));
+}
+
+void importer::registerAttentionOps(Registry &ops) {
+  ops["Attention"] = importAttention;
+  ops["com.microsoft.Attention"] = importPackedAttention;
+  ops["com.microsoft.MultiHeadAttention"] = importMultiHeadAttention;
+  ops["RotaryEmbedding"] = [](Node &n) {
+    return n.optional(3) ? rotateAt(n, n.input(3), n.input(1), n.input(2))
+                         : rotate(n, n.input(1), n.input(2));
+  };
+  ops["com.microsoft.RotaryEmbedding"] = [](Node &n) {
+    n.expect("is_packed_batching", 0);
+    require(n.getFloat("scale", 1) == 1,
+            "a scale other than 1 is not supported");
+    Value positions = n.input(1);
+    if (getRank(positions) == 1) // The first token's.
+      positions = n.add(n.iota(getDim(n.input(0), -2)), positions);
+    return rotateAt(n, positions, n.input(2), n.input(3));
+  };
+}

@@ -1,0 +1,172 @@
+//===- ElementwiseOps.cpp - Arithmetic, logic and activations -------------===//
+
+#include "Node.h"
+
+using namespace mod;
+using namespace mod::importer;
+using namespace mod::nn;
+
+static void registerFunctions(Registry &ops) {
+  using Entry = std::pair<StringRef, Fn>;
+  for (auto [name, fn] : std::initializer_list<Entry>{
+           {"Add", Fn::Add},        {"Sub", Fn::Sub},
+           {"Mul", Fn::Mul},        {"Div", Fn::Div},
+           {"Equal", Fn::Eq},       {"Less", Fn::Lt},
+           {"LessOrEqual", Fn::Le}, {"And", Fn::And},
+           {"Or", Fn::Or},          {"Xor", Fn::Xor},
+           {"Not", Fn::Not},        {"Where", Fn::Select},
+           {"Neg", Fn::Neg},        {"Abs", Fn::Abs},
+           {"IsNaN", Fn::IsNan},    {"Floor", Fn::Floor},
+           {"Ceil", Fn::Ceil},      {"Round", Fn::Round},
+           {"Sqrt", Fn::Sqrt},      {"Exp", Fn::Exp},
+           {"Log", Fn::Log},        {"Sin", Fn::Sin},
+           {"Cos", Fn::Cos},        {"Tanh", Fn::Tanh},
+           {"Erf", Fn::Erf},        {"Sigmoid", Fn::Sigmoid},
+           {"Relu", Fn::Relu},      {"com.microsoft.Gelu", Fn::Gelu}})
+    ops[name] = [fn](Node &n) {
+      n.input(0);
+      return n.combine(
+          fn, llvm::map_to_vector(llvm::seq(n.inputs.size()),
+                                  [&](size_t i) { return n.input(i); }));
+    };
+  for (auto [name, fn] : {Entry{"Greater", Fn::Lt}, {"GreaterOrEqual", Fn::Le}})
+    ops[name] = [fn](Node &n) {
+      return n.combine(fn, {n.input(1), n.input(0)});
+    };
+  // Exporters use these on booleans only.
+  for (auto [name, fn] : {Entry{"BitwiseAnd", Fn::And}, {"BitwiseOr", Fn::Or}})
+    ops[name] = [fn](Node &n) {
+      return n.combine(fn, {n.input(0), n.input(1)});
+    };
+}
+
+static Value fold(Node &n, Fn fn) {
+  Value result = n.input(0);
+  for (size_t i = 1; i < n.inputs.size(); ++i)
+    result = n.combine(fn, {result, n.input(i)});
+  return result;
+}
+
+static Value importPow(Node &n) {
+  Value base = n.input(0);
+  if (isFloat(base))
+    return n.combine(Fn::Pow, {base, n.cast(n.input(1), getElement(base))});
+  Value power = n.combine(Fn::Pow, {n.toF32(base), n.toF32(n.input(1))});
+  return n.cast(n.map(Fn::Round, power), getElement(base));
+}
+
+static Value importMod(Node &n) {
+  Value divisor = n.input(1);
+  Value rest = n.combine(Fn::Rem, {n.input(0), divisor});
+  if (n.getInt("fmod", 0))
+    return rest;
+  // The result takes the divisor's sign.
+  Value differs = n.map(Fn::Xor, {n.less(rest, 0), n.less(divisor, 0)});
+  if (std::optional<SmallVector<Scalar>> known = evaluateAll(n.less(rest, 0)))
+    if (getSplat(divisor) > 0 && llvm::count(*known, Scalar(Dim(1))) == 0)
+      return rest;
+  Value wraps = n.map(Fn::And, {differs, n.map(Fn::Not, n.equal(rest, 0))});
+  return n.select(wraps, n.add(rest, divisor), rest);
+}
+
+static Value importClip(Node &n) {
+  Value x = n.input(0);
+  if (Value low = n.optional(1))
+    x = n.map(Fn::Max, {x, low});
+  return n.optional(2) ? n.map(Fn::Min, {x, n.input(2)}) : x;
+}
+
+static Value importIsInf(Node &n) {
+  bool negative = n.getInt("detect_negative", 1),
+       positive = n.getInt("detect_positive", 1);
+  Value below = n.equal(n.input(0), negative ? -HUGE_VAL : std::nan(""));
+  return n.map(
+      Fn::Or, {below, n.equal(n.input(0), positive ? HUGE_VAL : std::nan(""))});
+}
+
+static Value softplus(Node &n, Value x) {
+  Value tail = n.map(Fn::Exp, n.map(Fn::Neg, n.map(Fn::Abs, x)));
+  return n.add(n.map(Fn::Relu, x), n.map(Fn::Log, n.add(tail, 1.0)));
+}
+
+static Value hardSigmoid(Node &n, double alpha, double beta) {
+  return n.clamp(n.add(n.mul(n.input(0), alpha), beta), 0.0, 1.0);
+}
+
+static void registerActivations(Registry &ops) {
+  auto below = [](Node &n, Value negative) {
+    return n.select(n.less(n.input(0), 0), negative, n.input(0));
+  };
+  ops["Gelu"] = [](Node &n) {
+    bool exact = n.getChoice("approximate", {"none", "tanh"}) == "none";
+    return n.map(exact ? Fn::Gelu : Fn::GeluTanh, n.input(0));
+  };
+  ops["LeakyRelu"] = [=](Node &n) {
+    return below(n, n.mul(n.input(0), n.getFloat("alpha", 0.01)));
+  };
+  ops["PRelu"] = [=](Node &n) {
+    return below(n, n.mul(n.input(0), n.input(1)));
+  };
+  ops["Elu"] = [=](Node &n) {
+    Value decay = n.sub(n.map(Fn::Exp, n.input(0)), 1.0);
+    return below(n, n.mul(decay, n.getFloat("alpha", 1)));
+  };
+  ops["Softplus"] = [](Node &n) { return softplus(n, n.input(0)); };
+  ops["Mish"] = [](Node &n) {
+    return n.mul(n.input(0), n.map(Fn::Tanh, softplus(n, n.input(0))));
+  };
+  ops["HardSigmoid"] = [](Node &n) {
+    return hardSigmoid(n, n.getFloat("alpha", 0.2), n.getFloat("beta", 0.5));
+  };
+  ops["HardSwish"] = [](Node &n) {
+    return n.mul(n.input(0), hardSigmoid(n, 1.0 / 6, 0.5));
+  };
+  ops["com.microsoft.BiasGelu"] = [](Node &n) {
+    return n.map(Fn::Gelu, n.add(n.input(0), n.input(1)));
+  };
+  ops["com.microsoft.FastGelu"] = [](Node &n) {
+    return n.map(Fn::GeluTanh, n.addOptional(n.input(0), n.optional(1)));
+  };
+  ops["com.microsoft.QuickGelu"] = [](Node &n) {
+    Value scaled = n.mul(n.input(0), n.getFloat("alpha", 1.702));
+    return n.mul(n.input(0), n.map(Fn::Sigmoid, scaled));
+  };
+}
+
+void importer::registerElementwiseOps(Registry &ops) {
+  registerFunctions(ops);
+  registerActivations(ops);
+  ops["Min"] = [](Node &n) { return fold(n, Fn::Min); };
+  ops["Max"] = [](Node &n) { return fold(n, Fn::Max); };
+  ops["Sum"] = [](Node &n) { return fold(n, Fn::Add); };
+  ops["Mean"] = [](Node &n) {
+    return n.div(fold(n, Fn::Add), n.inputs.size());
+  };
+  ops["Pow"] = importPow;
+  ops["Mod"] = importMod;
+  ops["Clip"] = importClip;
+  ops["IsInf"] = importIsInf;
+  ops["Reciprocal"] = [](Node &n) { return n.div(1.0, n.input(0)); };
+  ops["Sign"] = [](Node &n) {
+    Value x = n.input(0), atMostZero = n.select(n.less(x, 0), -1, x);
+    return n.select(n.less(0, x), 1, atMostZero);
+  };
+  ops["Identity"] = [](Node &n) { return n.input(0); };
+  ops["Dropout"] = [](Node &n) {
+    n.find<int64_t>("seed"); // Neither matters outside training.
+    n.find<double>("ratio");
+    require(!n.optional(2) || getSplat(n.input(2)) == 0,
+            "training mode is not supported");
+    Value kept = n.scalar(Dim(1), n.builder.getI1Type());
+    return Results{n.input(0), n.broadcast(kept, getShape(n.input(0)))};
+  };
+  // `saturate` matters only for 8-bit floats, which are refused.
+  ops["Cast"] = [](Node &n) {
+    n.find<int64_t>("saturate");
+    return n.cast(n.input(0), n.toElementType(n.get<int64_t>("to")));
+  };
+  ops["CastLike"] = [](Node &n) {
+    n.find<int64_t>("saturate");
+    return n.cast(n.input(0), getElement(n.input(1)));
+  };
+}

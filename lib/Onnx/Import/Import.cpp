@@ -1,0 +1,278 @@
+//===- Import.cpp - Walking an ONNX graph ---------------------------------===//
+//
+// Functions are inlined, and so is the branch of an `If` that shapes decide.
+// Shapes are inferred: the ones that a file declares are often wrong.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Schema.h"
+#include "Weights.h"
+#include "mod/Dialect/Mod/ModOps.h"
+#include "mod/Onnx/Onnx.h"
+
+using namespace mod;
+using namespace mod::importer;
+
+using Substitutions = llvm::MapVector<const Atom *, Dim>;
+using Attributes = std::map<std::string, const onnx::AttributeProto *>;
+
+namespace {
+/// The names that a graph or a function body can use.
+struct Scope {
+  const Scope *parent = nullptr;
+  /// Those of the function call, if any.
+  Attributes attributes;
+  std::string prefix;
+  llvm::StringMap<Value> values;
+
+  Value lookup(StringRef name) const {
+    if (Value value = values.lookup(name))
+      return value;
+    require(parent, "no input, initializer or earlier node defines '", name,
+            "'");
+    return parent->lookup(name);
+  }
+};
+
+class Importer {
+public:
+  Importer(const Schema &schema, TensorReader &tensors, mlir::ModuleOp module)
+      : schema(schema), tensors(tensors), module(module),
+        builder(module.getBodyRegion()) {}
+  void importModel(const onnx::GraphProto &graph,
+                   const Substitutions &substitutions);
+
+private:
+  Results importGraph(const onnx::GraphProto &graph, Scope &scope);
+  void importNode(const onnx::NodeProto &proto, Scope &scope);
+  Results call(const onnx::FunctionProto &function, Node &node, Scope inner);
+  Attribute decode(const onnx::AttributeProto &attribute, Node &node,
+                   StringRef owner);
+  mlir::Location locate(StringRef name) {
+    return mlir::NameLoc::get(builder.getStringAttr(name));
+  }
+
+  const Schema &schema;
+  TensorReader &tensors;
+  mlir::ModuleOp module;
+  mlir::OpBuilder builder;
+  mlir::func::FuncOp model;
+  WeightTable weights;
+  unsigned callDepth = 0;
+};
+} // namespace
+
+Attribute Importer::decode(const onnx::AttributeProto &attribute, Node &node,
+                           StringRef owner) {
+  switch (attribute.type()) {
+  case onnx::AttributeProto::INT:
+    return attribute.i();
+  case onnx::AttributeProto::FLOAT:
+    return double(attribute.f());
+  case onnx::AttributeProto::STRING:
+    return attribute.s();
+  case onnx::AttributeProto::INTS:
+    return SmallVector<int64_t>(attribute.ints().begin(),
+                                attribute.ints().end());
+  case onnx::AttributeProto::FLOATS:
+    return SmallVector<double>(attribute.floats().begin(),
+                               attribute.floats().end());
+  case onnx::AttributeProto::TENSOR:
+    return weights.add(node, owner, tensors.read(attribute.t()),
+                       /*isInitializer=*/false);
+  default:
+    return {};
+  }
+}
+
+Results Importer::call(const onnx::FunctionProto &function, Node &node,
+                       Scope inner) {
+  require(++callDepth < 64, "its function calls itself");
+  std::vector<onnx::AttributeProto> defaults = Schema::getDefaults(function);
+  for (const auto &[name, value] : inner.attributes)
+    require(llvm::is_contained(function.attribute(), name) ||
+                llvm::any_of(defaults,
+                             [&](auto &known) { return known.name() == name; }),
+            "attribute '", name, "' is not supported");
+  for (const onnx::AttributeProto &fallback : defaults)
+    inner.attributes.emplace(fallback.name(), &fallback);
+  // An input that the caller left out stays absent in the body.
+  for (auto [i, name] : llvm::enumerate(function.input()))
+    inner.values[name] = node.optional(i);
+  for (const onnx::NodeProto &proto : function.node())
+    importNode(proto, inner);
+  Results results;
+  for (const std::string &name : function.output())
+    results.push_back(inner.lookup(name));
+  --callDepth;
+  return results;
+}
+
+void Importer::importNode(const onnx::NodeProto &proto, Scope &scope) {
+  std::string firstOutput = proto.output_size() ? proto.output(0) : "";
+  std::string name =
+      scope.prefix + (proto.name().empty() ? firstOutput : proto.name());
+  try {
+    Node node(nn::Builder(builder, locate(name)), model);
+    node.opset = schema.getOpset();
+    node.outputCount = proto.output_size();
+    require(node.outputCount > 0, "it has no outputs");
+    for (const std::string &input : proto.input()) {
+      bool absent = input.empty() ||
+                    (scope.values.contains(input) && !scope.values[input]);
+      node.inputs.push_back(absent ? Value() : scope.lookup(input));
+    }
+    Attributes attributes;
+    for (const onnx::AttributeProto &attribute : proto.attribute()) {
+      if (attribute.ref_attr_name().empty())
+        attributes[attribute.name()] = &attribute;
+      else if (scope.attributes.contains(attribute.ref_attr_name()))
+        attributes[attribute.name()] =
+            scope.attributes[attribute.ref_attr_name()];
+    }
+
+    Results results;
+    if (const auto *import = schema.findImporter(proto)) {
+      for (const auto &[key, attribute] : attributes)
+        node.attributes[key] =
+            decode(*attribute, node, scope.prefix + firstOutput);
+      results = (*import)(node);
+      node.checkAttributesUnderstood();
+    } else if (const onnx::FunctionProto *function =
+                   schema.findFunction(proto)) {
+      results = call(*function, node, {nullptr, attributes, name + "/"});
+    } else {
+      std::optional<double> condition = nn::getSplat(node.input(0));
+      require(condition.has_value(),
+              "a condition that static shapes do not decide is not supported");
+      const auto *branch =
+          attributes[*condition != 0 ? "then_branch" : "else_branch"];
+      require(branch, "a branch is missing");
+      Scope inner{&scope, scope.attributes, scope.prefix};
+      results = importGraph(branch->g(), inner);
+    }
+    for (auto [i, output] : llvm::enumerate(proto.output())) {
+      require(output.empty() || (i < results.size() && results[i]), "output ",
+              i, " is not supported");
+      if (!output.empty())
+        scope.values[output] = results[i];
+    }
+  } catch (const Error &error) {
+    fail("node '", name, "' (", Schema::getName(proto), "): ", error.what());
+  }
+}
+
+Results Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
+  require(graph.sparse_initializer().empty(),
+          "sparse initializers are not supported");
+  for (const onnx::TensorProto &tensor : graph.initializer()) {
+    nn::Builder b(builder, locate(tensor.name()));
+    scope.values[tensor.name()] =
+        weights.add(b, tensor.name(), tensors.read(tensor),
+                    /*isInitializer=*/true);
+  }
+  for (const onnx::NodeProto &node : graph.node())
+    importNode(node, scope);
+  Results results;
+  for (const onnx::ValueInfoProto &output : graph.output())
+    results.push_back(scope.lookup(output.name()));
+  return results;
+}
+
+static Type getInputType(const onnx::ValueInfoProto &input,
+                         const Substitutions &substitutions,
+                         mlir::MLIRContext *context) try {
+  const onnx::TypeProto::Tensor &tensor = input.type().tensor_type();
+  require(tensor.has_shape(), "expected a tensor of known rank");
+  Shape shape;
+  for (const onnx::TensorShapeProto::Dimension &declared :
+       tensor.shape().dim()) {
+    Dim dim = Dim::symbol(declared.dim_param().empty()
+                              ? toText(input.name(), "_", shape.size())
+                              : declared.dim_param());
+    if (declared.has_dim_value() && declared.dim_value() >= 0)
+      dim = declared.dim_value();
+    for (const auto &[symbol, value] : substitutions)
+      dim = dim.substitute([&](const Atom *atom) {
+        return atom == symbol ? std::optional(value) : std::nullopt;
+      });
+    shape.push_back(dim);
+  }
+  return nn::getTensorType(
+      shape, getElementType(getDTypeFromOnnx(tensor.elem_type()), context));
+} catch (const Error &error) {
+  fail("input '", input.name(), "': ", error.what());
+}
+
+void Importer::importModel(const onnx::GraphProto &graph,
+                           const Substitutions &substitutions) {
+  model = mlir::func::FuncOp::create(builder, module.getLoc(), "main",
+                                     builder.getFunctionType({}, {}));
+  builder.setInsertionPointToEnd(model.addEntryBlock());
+  builder.setInsertionPoint(
+      mlir::func::ReturnOp::create(builder, module.getLoc()));
+
+  Scope scope;
+  for (const onnx::ValueInfoProto &input : graph.input()) {
+    if (llvm::any_of(graph.initializer(),
+                     [&](auto &t) { return t.name() == input.name(); }))
+      continue;
+    unsigned index = model.getNumArguments();
+    Type type = getInputType(input, substitutions, builder.getContext());
+    std::ignore = model.insertArgument(index, type, {}, locate(input.name()));
+    model.setArgAttr(index, nn::nameAttr, builder.getStringAttr(input.name()));
+    scope.values[input.name()] = model.getArgument(index);
+  }
+  for (auto [output, value] :
+       llvm::zip(graph.output(), importGraph(graph, scope)))
+    nn::addOutput(model, output.name(), value);
+  nn::removeRedundancy(model);
+}
+
+static void importMetadata(const onnx::ModelProto &proto,
+                           mlir::ModuleOp module) {
+  mlir::Builder builder(module);
+  mlir::NamedAttrList metadata, header;
+  for (const onnx::StringStringEntryProto &entry : proto.metadata_props())
+    if (!entry.key().empty())
+      metadata.set(entry.key(), builder.getStringAttr(entry.value()));
+  using Field = std::pair<StringRef, StringRef>;
+  for (auto [key, value] : {Field{"graph", proto.graph().name()},
+                            {"domain", proto.domain()},
+                            {"doc_string", proto.doc_string()}})
+    if (!value.empty())
+      header.set(key, builder.getStringAttr(value));
+  if (proto.model_version())
+    header.set("model_version",
+               builder.getI64IntegerAttr(proto.model_version()));
+  if (!metadata.empty())
+    module->setAttr(metadataAttr, builder.getDictionaryAttr(metadata));
+  module->setAttr(headerAttr, builder.getDictionaryAttr(header));
+}
+
+mlir::OwningOpRef<mlir::ModuleOp> mod::importOnnx(StringRef path,
+                                                  mlir::MLIRContext *context) {
+  context->loadDialect<mlir::func::FuncDialect, ModDialect>();
+  auto proto = std::make_shared<onnx::ModelProto>();
+  readMessage(path, *proto, "model");
+  require(proto->graph().output_size() && proto->opset_import_size(), path,
+          " is truncated, or not an ONNX model");
+  try {
+    Schema schema(*proto);
+    TensorReader tensors(proto, path);
+    for (Substitutions substitutions;;) {
+      mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(
+          mlir::FileLineColLoc::get(context, path, 0, 0));
+      try {
+        Importer(schema, tensors, *module)
+            .importModel(proto->graph(), substitutions);
+        importMetadata(*proto, *module);
+        return module;
+      } catch (const Restart &restart) {
+        substitutions[restart.symbol] = restart.value;
+      }
+    }
+  } catch (const Error &error) {
+    fail(path, ": ", error.what());
+  }
+}

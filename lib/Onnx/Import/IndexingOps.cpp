@@ -1,0 +1,172 @@
+//===- IndexingOps.cpp - Gathers, scatters and patterns of indices --------===//
+
+#include "Node.h"
+
+using namespace mod;
+using namespace mod::importer;
+using namespace mod::nn;
+
+/// An index with one variable per axis: it stands for every element at once.
+static Index getGeneralIndex(ArrayRef<Dim> shape) {
+  Index index;
+  for (const Dim &extent : shape)
+    index.push_back(Dim::variable(toText("#", index.size()), extent));
+  return index;
+}
+
+/// The coordinate along `axis` of a tensor of `shape`, ready to broadcast.
+static Value getCoordinate(Node &n, ArrayRef<Dim> shape, size_t axis) {
+  return n.iota(shape[axis], int64_t(shape.size() - axis - 1));
+}
+
+/// Row-major offsets. Taking each coordinate from an iota wraps and checks it.
+static Value getOffsets(Node &n, ArrayRef<Value> coordinates,
+                        ArrayRef<Dim> shape) {
+  if (coordinates.size() == 1)
+    return coordinates[0];
+  Value offsets = n.scalar(Dim(0), n.builder.getI64Type());
+  for (auto [coordinate, extent] : llvm::zip(coordinates, shape)) {
+    std::optional<Scalar> known =
+        evaluate(coordinate, getGeneralIndex(getShape(coordinate)));
+    bool inRange = known && std::get<Dim>(*known).isIndexInto(extent);
+    offsets = n.add(n.mul(offsets, extent),
+                    inRange ? n.toI64(coordinate)
+                            : n.take(n.iota(extent), coordinate, 0));
+  }
+  return offsets;
+}
+
+/// Appends the coordinates that the last axis of `indices` lists.
+static void unpackCoordinates(Node &n, Value indices, int64_t rank,
+                              SmallVector<Value> &coordinates) {
+  int64_t count = getDim(indices, -1).getConstant().value_or(0);
+  require(!isFloat(indices) && count > 0 &&
+              count + int64_t(coordinates.size()) <= rank,
+          "cannot index ", rank, " axes with ", indices.getType());
+  for (int64_t i = 0; i < count; ++i)
+    coordinates.push_back(n.squeeze(n.slice(indices, -1, i, 1), -1));
+}
+
+static Value importGather(Node &n) {
+  Value x = n.input(0), indices = n.input(1);
+  int64_t axis = n.getInt("axis", 0);
+  Value result = n.take(x, indices, axis);
+  // A table that is read at every position limits the length.
+  Index index = getGeneralIndex(getShape(indices));
+  if (std::optional<Scalar> known = evaluate(indices, index))
+    for (auto [position, length] : llvm::zip(index, getShape(indices)))
+      if (Dim start = std::get<Dim>(*known) - position;
+          start.getConstant() >= 0)
+        n.assumeAtMost(start + length, getDim(x, axis));
+  return result;
+}
+
+static Value importGatherND(Node &n) {
+  Value x = n.input(0), indices = n.input(1);
+  Shape shape = getShape(x), places = getShape(indices);
+  int64_t batchAxes = n.getInt("batch_dims", 0);
+  require(0 <= batchAxes && batchAxes < getRank(indices),
+          "batch_dims is out of range");
+  places.pop_back();
+  SmallVector<Value> coordinates;
+  for (int64_t axis = 0; axis < batchAxes; ++axis) {
+    n.unify(getDim(x, axis), places[axis]);
+    coordinates.push_back(getCoordinate(n, places, axis));
+  }
+  unpackCoordinates(n, indices, getRank(x), coordinates);
+  ArrayRef<Dim> indexed = ArrayRef(shape).take_front(coordinates.size());
+  return n.take(n.reshapeAxes(x, 0, int64_t(indexed.size()), product(indexed)),
+                getOffsets(n, coordinates, indexed), 0);
+}
+
+/// Overwrites the places of `x` that `coordinates` name on its leading axes.
+static Value scatter(Node &n, Value x, ArrayRef<Value> coordinates,
+                     ArrayRef<Dim> places, Value updates) {
+  n.getChoice("reduction", {"none"});
+  Shape shape = getShape(x);
+  ArrayRef<Dim> indexed = ArrayRef(shape).take_front(coordinates.size());
+  Value offsets = n.broadcast(getOffsets(n, coordinates, indexed), places);
+
+  // `mask[..., :S] = y` is exported as a scatter of every element in order.
+  Index index = getGeneralIndex(places);
+  if (product(places) == product(indexed) &&
+      evaluate(offsets, index) == Scalar(linearize(index, places)))
+    return n.reshape(updates, shape);
+
+  Dim width = product(ArrayRef(shape).drop_front(indexed.size()));
+  n.unify(product(getShape(updates)), product(places) * width);
+  Value rows = n.put(n.reshape(x, {product(indexed), width}),
+                     n.reshape(offsets, product(places)),
+                     n.reshape(updates, {product(places), width}));
+  return n.reshape(rows, shape);
+}
+
+static Value importScatterND(Node &n) {
+  SmallVector<Value> coordinates;
+  unpackCoordinates(n, n.input(1), getRank(n.input(0)), coordinates);
+  return scatter(n, n.input(0), coordinates, getShape(coordinates[0]),
+                 n.input(2));
+}
+
+static Value importScatterElements(Node &n) {
+  Shape places = getShape(n.input(1));
+  require(!isFloat(n.input(1)) && getRank(n.input(0)) == getRank(n.input(1)),
+          "expected integer indices of the data's rank");
+  size_t along = normalizeAxis(n.getInt("axis", 0), int64_t(places.size()));
+  SmallVector<Value> coordinates;
+  for (size_t axis = 0; axis < places.size(); ++axis)
+    coordinates.push_back(axis == along ? n.input(1)
+                                        : getCoordinate(n, places, axis));
+  return scatter(n, n.input(0), coordinates, places, n.input(2));
+}
+
+static Value importGatherElements(Node &n) {
+  Value x = n.input(0), indices = n.input(1);
+  int64_t along = normalizeAxis(n.getInt("axis", 0), getRank(x));
+  for (int64_t axis = 0; axis < getRank(x); ++axis) {
+    if (axis == along)
+      continue;
+    n.assumeAtMost(getDim(indices, axis), getDim(x, axis));
+    x = n.slice(x, axis, 0, getDim(indices, axis));
+  }
+  return n.takeAlong(x, indices, along);
+}
+
+static Value importOneHot(Node &n) {
+  Value indices = n.toI64(n.input(0)), values = n.input(2);
+  Dim depth = n.toDim(n.input(1));
+  int64_t axis = normalizeAxis(n.getInt("axis", -1), getRank(indices) + 1);
+  Value wrapped = n.select(n.less(indices, 0), n.add(indices, depth), indices);
+  Value classes = n.iota(depth, getRank(indices) - axis);
+  Value hot = n.equal(n.unsqueeze(wrapped, axis), classes);
+  Value on = n.slice(values, 0, 1, 1);
+  return n.select(hot, on, n.slice(values, 0, 0, 1));
+}
+
+static Value importTrilu(Node &n) {
+  Value x = n.input(0), row = n.iota(getDim(x, -2), 1),
+        column = n.iota(getDim(x, -1));
+  if (n.optional(1))
+    row = n.add(row, n.reshape(n.input(1), {}));
+  Value kept = n.getInt("upper", 1) ? n.map(Fn::Le, {row, column})
+                                    : n.map(Fn::Le, {column, row});
+  return n.select(kept, x, 0);
+}
+
+static Value importEyeLike(Node &n) {
+  Value x = n.input(0), row = n.add(n.iota(getDim(x, 0), 1), n.getInt("k", 0));
+  return n.cast(
+      n.equal(row, n.iota(getDim(x, 1))),
+      n.toElementType(n.getInt("dtype", int(getDType(getElement(x))))));
+}
+
+void importer::registerIndexingOps(Registry &ops) {
+  ops["Gather"] = importGather;
+  ops["GatherElements"] = importGatherElements;
+  ops["GatherND"] = importGatherND;
+  ops["ScatterND"] = importScatterND;
+  ops["ScatterElements"] = importScatterElements;
+  ops["OneHot"] = importOneHot;
+  ops["Trilu"] = importTrilu;
+  ops["EyeLike"] = importEyeLike;
+}

@@ -1,0 +1,289 @@
+//===- LayoutOps.cpp - Constants, shapes and rearrangement ----------------===//
+
+#include "Node.h"
+
+using namespace mod;
+using namespace mod::importer;
+using namespace mod::nn;
+
+template <typename T>
+static Value buildVector(Node &n, ArrayRef<T> values, Type element) {
+  return n.constant(SmallVector<Scalar>(values.begin(), values.end()),
+                    Dim(int64_t(values.size())), element);
+}
+
+static Value importConstant(Node &n) {
+  Type i64 = n.builder.getI64Type(), f32 = n.builder.getF32Type();
+  if (auto value = n.find<int64_t>("value_int"))
+    return n.scalar(Dim(*value), i64);
+  if (auto value = n.find<double>("value_float"))
+    return n.scalar(*value, f32);
+  if (auto values = n.find<SmallVector<int64_t>>("value_ints"))
+    return n.sizes(Shape(values->begin(), values->end()));
+  if (auto values = n.find<SmallVector<double>>("value_floats"))
+    return buildVector<double>(n, *values, f32);
+  return n.get<Value>("value");
+}
+
+static Value importShape(Node &n) {
+  Shape shape = getShape(n.input(0));
+  int64_t rank = int64_t(shape.size());
+  auto bound = [&](int64_t i) {
+    return std::clamp<int64_t>(i < 0 ? i + rank : i, 0, rank);
+  };
+  int64_t start = bound(n.getInt("start", 0)),
+          end = bound(n.getInt("end", rank));
+  return n.sizes(
+      ArrayRef(shape).slice(start, std::max<int64_t>(end - start, 0)));
+}
+
+static Value importRange(Node &n) {
+  Value start = n.input(0), limit = n.input(1), step = n.input(2);
+  Dim count;
+  if (getSplat(start) && getSplat(limit) && getSplat(step).value_or(0) != 0) {
+    double steps =
+        std::ceil((*getSplat(limit) - *getSplat(start)) / *getSplat(step));
+    require(steps < 0x1p62, "its length is not finite");
+    count = int64_t(std::max(steps, 0.0));
+  } else {
+    // A float range of symbolic length has bounds that were cast from sizes.
+    auto toSize = [&](Value x) {
+      MapOp cast = getMap(x, Fn::Cast);
+      double known = getSplat(x).value_or(0);
+      require(known == std::floor(known), "expected whole numbers, got ",
+              known);
+      return n.toDim(cast && !isFloat(cast.getInputs()[0]) ? cast.getInputs()[0]
+                                                           : x);
+    };
+    Dim span = toSize(limit) - toSize(start), delta = toSize(step);
+    count = delta.isAtMost(0) ? ceilDiv(-span, -delta) : ceilDiv(span, delta);
+    n.assumeAtMost(0, count);
+  }
+  return n.add(n.mul(n.cast(n.iota(count), getElement(start)), step), start);
+}
+
+static Value importReshape(Node &n) {
+  Value x = n.input(0);
+  Shape shape = n.toDims(n.input(1));
+  bool allowZero = n.getInt("allowzero", 0);
+  for (auto [axis, dim] : llvm::enumerate(shape))
+    if (dim == 0 && !allowZero)
+      dim = getDim(x, int64_t(axis));
+  Dim count = product(getShape(x));
+  require(llvm::count(shape, -1) <= 1, "expected at most one -1 in ",
+          toString(shape));
+  if (Dim *free = llvm::find(shape, -1); free != shape.end()) {
+    *free = 1;
+    *free = floorDiv(count, product(shape));
+  }
+  // A tracing exporter can write its example's sizes into the target.
+  bool isBaked = count.getTerms().size() == 1 &&
+                 product(shape).getTerms().size() == 1 &&
+                 count.getDegree() != product(shape).getDegree();
+  if (isBaked && count.getDegree() > 1)
+    fail(
+        "cannot reshape ", toString(getShape(x)), " to ", toString(shape),
+        "; the export seems to have fixed a size that its inputs call dynamic");
+  Dim from = count, to = product(shape);
+  for (const Dim &dim : shape) {
+    if (std::optional<Dim> rest = from.divideExactly(dim)) {
+      from = *rest;
+      to = floorDiv(to, dim);
+    }
+  }
+  n.unify(from, to);
+  return n.reshape(x, shape);
+}
+
+static Value importFlatten(Node &n) {
+  Shape shape = getShape(n.input(0));
+  int64_t rank = int64_t(shape.size()), axis = n.getInt("axis", 1);
+  axis = axis == rank ? axis : normalizeAxis(axis, rank);
+  return n.reshape(n.input(0), {product(ArrayRef(shape).take_front(axis)),
+                                product(ArrayRef(shape).drop_front(axis))});
+}
+
+static Value importSqueeze(Node &n) {
+  Value x = n.input(0);
+  std::optional<SmallVector<int64_t>> axes = n.findList("axes", 1);
+  Shape shape;
+  for (int64_t axis = 0, rank = getRank(x); axis < rank; ++axis) {
+    bool drops = axes ? llvm::any_of(*axes,
+                                     [&](int64_t a) {
+                                       return normalizeAxis(a, rank) == axis;
+                                     })
+                      : getDim(x, axis) == 1;
+    if (drops)
+      n.unify(getDim(x, axis), 1);
+    else
+      shape.push_back(getDim(x, axis));
+  }
+  return n.reshape(x, shape);
+}
+
+static Value importUnsqueeze(Node &n) {
+  Value x = n.input(0);
+  std::optional<SmallVector<int64_t>> axes = n.findList("axes", 1);
+  require(axes.has_value(), "its axes are missing");
+  for (int64_t &axis : *axes)
+    axis = normalizeAxis(axis, getRank(x) + int64_t(axes->size()));
+  llvm::sort(*axes);
+  for (int64_t axis : *axes)
+    x = n.unsqueeze(x, axis);
+  return x;
+}
+
+static Value importTile(Node &n) {
+  Shape repeats = n.toDims(n.input(1)), spread, copies, result;
+  require(int64_t(repeats.size()) == getRank(n.input(0)),
+          "expected one repeat per axis");
+  for (auto [count, dim] : llvm::zip(repeats, getShape(n.input(0)))) {
+    spread.append({1, dim});
+    copies.append({count, dim});
+    result.push_back(count * dim);
+  }
+  return n.reshape(n.broadcast(n.reshape(n.input(0), spread), copies), result);
+}
+
+static Value importConcat(Node &n) {
+  int64_t axis = normalizeAxis(n.get<int64_t>("axis"), getRank(n.input(0)));
+  SmallVector<Value> parts;
+  for (size_t i = 0; i < n.inputs.size(); ++i) {
+    Value part = n.input(i);
+    if (product(getShape(part)) == 0 && i + 1 < n.inputs.size() + parts.size())
+      continue;
+    for (int64_t other = 0; !parts.empty() && other < getRank(part); ++other)
+      if (other != axis)
+        part = n.conform(part, other, getDim(parts[0], other));
+    parts.push_back(part);
+  }
+  return n.concat(parts, axis);
+}
+
+/// Where a slice bound lies on an axis, clamped to [`low`, `extent` + `low`].
+/// Clamping a symbolic bound would make S stop being S, so that is assumed to
+/// be needless.
+static Dim resolveBound(Node &n, const Dim &bound, const Dim &extent,
+                        int64_t low) {
+  std::optional<int64_t> constant = bound.getConstant();
+  if (constant && (*constant >= INT32_MAX || *constant <= -INT32_MAX))
+    return *constant > 0 ? extent + low : Dim(low);
+  Dim position = bound.isAtMost(0) && bound != 0 ? bound + extent : bound;
+  if (constant && (extent.isConstant() || std::abs(*constant) > 1))
+    return *constant < 0 ? max(position, low) : min(position, extent + low);
+  n.assumeAtMost(low, position);
+  n.assumeAtMost(position, extent + low);
+  return position;
+}
+
+static Value importSlice(Node &n) {
+  Value x = n.input(0);
+  Shape starts = n.toDims(n.input(1)), ends = n.toDims(n.input(2));
+  size_t count = starts.size();
+  auto axes = n.optional(3) ? n.toInts(n.input(3))
+                            : llvm::to_vector(llvm::seq<int64_t>(count));
+  auto steps =
+      n.optional(4) ? n.toInts(n.input(4)) : SmallVector<int64_t>(count, 1);
+  require(ends.size() == count && axes.size() == count && steps.size() == count,
+          "expected as many ends, axes and steps as starts");
+  for (auto [start, end, axis, step] : llvm::zip(starts, ends, axes, steps)) {
+    require(step != 0 && step > -INT32_MAX, "a step of ", step,
+            " is not valid");
+    Dim extent = getDim(x, axis);
+    Dim first = resolveBound(n, start, extent, step < 0 ? -1 : 0);
+    Dim span = resolveBound(n, end, extent, step < 0 ? -1 : 0) - first;
+    Dim size = ceilDiv(step < 0 ? -span : span,
+                       std::min<int64_t>(std::abs(step), INT32_MAX));
+    if (size.isAtMost(0))
+      size = 0;
+    n.assumeAtMost(0, size);
+    x = n.slice(x, axis, first, size, step);
+  }
+  return x;
+}
+
+static Results importSplit(Node &n) {
+  Value x = n.input(0);
+  int64_t axis = n.getInt("axis", 0), count = int64_t(n.outputCount);
+  n.expect("num_outputs", count);
+  Dim extent = getDim(x, axis), start;
+  Shape sizes(count, ceilDiv(extent, count));
+  sizes.back() = extent - sizes[0] * (count - 1);
+  if (n.optional(1))
+    sizes = n.toDims(n.input(1));
+  else if (auto listed = n.find<SmallVector<int64_t>>("split"))
+    sizes.assign(listed->begin(), listed->end());
+  Results parts;
+  for (const Dim &size : sizes) {
+    parts.push_back(n.slice(x, axis, start, size));
+    start = start + size;
+  }
+  n.unify(start, extent);
+  return parts;
+}
+
+static Value importPad(Node &n) {
+  Value x = n.input(0);
+  StringRef mode = n.getChoice("mode", {"constant", "reflect", "edge", "wrap"});
+  Shape pads = n.toDims(n.input(1));
+  auto axes = n.optional(3) ? n.toInts(n.input(3))
+                            : llvm::to_vector(llvm::seq(getRank(x)));
+  require(pads.size() == 2 * axes.size(), "expected two pads per axis");
+  Value fill = n.optional(2) ? n.reshape(n.input(2), {})
+                             : n.scalar(Dim(0), getElement(x));
+  for (auto [i, axis] : llvm::enumerate(axes)) {
+    Dim before = pads[i], after = pads[i + axes.size()];
+    Dim head = max(-before, 0), tail = max(-after, 0);
+    x = n.slice(x, axis, head, getDim(x, axis) - head - tail);
+    before = max(before, 0);
+    after = max(after, 0);
+    Dim extent = getDim(x, axis);
+    if (mode == "constant" || before + after == 0) {
+      x = n.pad(x, axis, before, after, fill);
+      continue;
+    }
+    Value index = n.sub(n.iota(before + extent + after), before);
+    if (mode == "edge")
+      index = n.clamp(index, 0, extent - 1);
+    else if (mode == "wrap")
+      index = n.map(Fn::Rem, {n.add(index, extent * before), extent});
+    else
+      index = n.sub(extent - 1,
+                    n.map(Fn::Abs, n.sub(extent - 1, n.map(Fn::Abs, index))));
+    x = n.take(x, index, axis);
+  }
+  return x;
+}
+
+void importer::registerLayoutOps(Registry &ops) {
+  ops["Constant"] = importConstant;
+  ops["ConstantOfShape"] = [](Node &n) {
+    Value fill =
+        n.find<Value>("value").value_or(n.scalar(0.0, n.builder.getF32Type()));
+    return n.broadcast(n.reshape(fill, {}), n.toDims(n.input(0)));
+  };
+  ops["Shape"] = importShape;
+  ops["Size"] = [](Node &n) {
+    return n.scalar(product(getShape(n.input(0))), n.builder.getI64Type());
+  };
+  ops["Range"] = importRange;
+  ops["Reshape"] = importReshape;
+  ops["Flatten"] = importFlatten;
+  ops["Squeeze"] = importSqueeze;
+  ops["Unsqueeze"] = importUnsqueeze;
+  ops["Transpose"] = [](Node &n) {
+    auto reversed =
+        llvm::to_vector(llvm::reverse(llvm::seq(getRank(n.input(0)))));
+    return n.transpose(n.input(0),
+                       n.find<SmallVector<int64_t>>("perm").value_or(reversed));
+  };
+  ops["Expand"] = [](Node &n) {
+    Shape shape = n.unifyShapes(getShape(n.input(0)), n.toDims(n.input(1)));
+    return n.broadcast(n.conform(n.input(0), shape), shape);
+  };
+  ops["Tile"] = importTile;
+  ops["Concat"] = importConcat;
+  ops["Slice"] = importSlice;
+  ops["Split"] = importSplit;
+  ops["Pad"] = importPad;
+}

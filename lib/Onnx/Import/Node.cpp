@@ -1,0 +1,154 @@
+//===- Node.cpp - One ONNX node, as its importer sees it ------------------===//
+
+#include "Node.h"
+
+#include "llvm/Support/InterleavedRange.h"
+
+using namespace mod;
+using namespace mod::importer;
+using namespace mod::nn;
+
+Value Node::input(size_t i) const {
+  require(bool(optional(i)), "input ", i, " is missing");
+  return inputs[i];
+}
+
+void Node::refuseInputs(size_t begin, size_t end) const {
+  for (size_t i = begin; i < std::min(end, inputs.size()); ++i)
+    require(!inputs[i], "input ", i, " is not supported");
+}
+
+StringRef Node::getChoice(StringRef name, ArrayRef<StringRef> choices) {
+  std::string value = find<std::string>(name).value_or(choices[0].str());
+  const StringRef *choice = llvm::find(choices, value);
+  require(choice != choices.end(), "attribute '", name, "' is '", value,
+          "', but only ", llvm::interleaved(choices, " or "), " is supported");
+  return *choice;
+}
+
+std::optional<SmallVector<int64_t>> Node::findList(StringRef name, size_t i) {
+  return optional(i) ? toInts(input(i)) : find<SmallVector<int64_t>>(name);
+}
+
+void Node::expect(StringRef name, int64_t value) {
+  int64_t found = getInt(name, value);
+  require(found == value, "attribute '", name, "' is ", found, ", but only ",
+          value, " is supported");
+}
+
+void Node::checkAttributesUnderstood() const {
+  for (const auto &[name, value] : attributes)
+    require(understood.contains(name), "attribute '", name,
+            "' is not supported");
+}
+
+static SmallVector<Scalar> evaluateOrFail(Value tensor) {
+  std::optional<SmallVector<Scalar>> elements = evaluateAll(tensor);
+  require(elements.has_value(),
+          "it needs a shape or an index that follows from the inputs' shapes "
+          "alone; data-dependent shapes are not supported");
+  return *elements;
+}
+
+Shape Node::toDims(Value tensor) {
+  return llvm::map_to_vector(evaluateOrFail(toI64(tensor)),
+                             [](const Scalar &s) { return std::get<Dim>(s); });
+}
+
+Dim Node::toDim(Value tensor) { return toDims(reshape(tensor, Dim(1)))[0]; }
+
+SmallVector<int64_t> Node::toInts(Value tensor) {
+  return llvm::map_to_vector(toDims(tensor), [](const Dim &dim) {
+    require(dim.isConstant(), "expected a constant, got ", dim);
+    return *dim.getConstant();
+  });
+}
+
+SmallVector<double> Node::toFloats(Value tensor) {
+  if (auto weight = tensor.getDefiningOp<WeightOp>()) {
+    const HostTensor &data = getData(weight);
+    return llvm::map_to_vector(llvm::seq(data.size()),
+                               [&](int64_t i) { return data.getFloat(i); });
+  }
+  return llvm::map_to_vector(
+      evaluateOrFail(cast(tensor, builder.getF64Type())),
+      [](const Scalar &s) { return std::get<double>(s); });
+}
+
+void Node::assumeAtMost(const Dim &a, const Dim &b) {
+  require(!b.isAtMost(a - 1), "expected ", a, " to be at most ", b);
+  assumeNonNegative(model, b - a);
+}
+
+Dim Node::unify(const Dim &a, const Dim &b) {
+  if (a == b)
+    return a;
+  require(!a.isAtMost(b - 1) && !b.isAtMost(a - 1), "sizes ", a, " and ", b,
+          " must be equal");
+  // Of two symbols, keep the name that the earlier input has.
+  for (Value argument : llvm::reverse(model.getArguments()))
+    for (const Dim &dim : getShape(argument))
+      for (auto [x, y] : {std::pair(a, b), {b, a}})
+        if (dim == x && x.getSymbol() && !y.uses(x.getSymbol()))
+          throw Restart{x.getSymbol(), y};
+  assumeAtMost(a, b);
+  assumeAtMost(b, a);
+  return b.isConstant() ? b : a;
+}
+
+Value Node::conform(Value x, int64_t axis, const Dim &size) {
+  axis = normalizeAxis(axis, getRank(x));
+  unify(getDim(x, axis), size);
+  return reshapeAxes(x, axis, axis + 1, size);
+}
+
+Shape Node::unifyShapes(ArrayRef<Dim> a, ArrayRef<Dim> b) {
+  if (a.size() < b.size())
+    return unifyShapes(b, a);
+  Shape result(a);
+  for (auto [x, y] : llvm::zip(llvm::reverse(result), llvm::reverse(b)))
+    x = x == 1 ? y : y == 1 ? x : unify(x, y);
+  return result;
+}
+
+Value Node::conform(Value x, ArrayRef<Dim> shape) {
+  require(getRank(x) <= int64_t(shape.size()), "cannot broadcast ",
+          toString(getShape(x)), " to ", toString(shape));
+  for (int64_t axis = -getRank(x); axis < 0; ++axis)
+    if (getDim(x, axis) != 1 && getDim(x, axis) != shape.end()[axis])
+      x = conform(x, axis, shape.end()[axis]);
+  return x;
+}
+
+Value Node::combine(Fn fn, ArrayRef<Value> operands) {
+  Shape shape;
+  for (Value operand : operands)
+    shape = unifyShapes(shape, getShape(operand));
+  return map(fn, llvm::map_to_vector(operands, [&](Value operand) {
+               return Operand(conform(operand, shape));
+             }));
+}
+
+Value Node::multiply(Value a, Value b) {
+  if (getRank(a) == 1)
+    return squeeze(multiply(unsqueeze(a, 0), b), getRank(b) == 1 ? -1 : -2);
+  if (getRank(b) == 1)
+    return squeeze(multiply(a, unsqueeze(b, 1)), -1);
+  Dim depth = unify(getDim(a, -1), getDim(b, -2));
+  Shape batches = unifyShapes(ArrayRef(getShape(a)).drop_back(2),
+                              ArrayRef(getShape(b)).drop_back(2));
+  auto fit = [&](Value x, int64_t contracted) {
+    x = conform(x, contracted, depth);
+    Shape shape = batches;
+    shape.append({getDim(x, -2), getDim(x, -1)});
+    return conform(x, shape);
+  };
+  a = fit(a, -1);
+  b = fit(b, -2);
+  // An outer product, such as RoPE's angles, is elementwise.
+  return depth == 1 ? mul(a, b) : matmul(a, b);
+}
+
+Type Node::toElementType(int64_t onnxCode) const {
+  return getElementType(getDTypeFromOnnx(onnxCode), builder.getContext());
+}

@@ -1,0 +1,130 @@
+//===- Node.h - One ONNX node, as its importer sees it ----------*- C++ -*-===//
+
+#ifndef MOD_LIB_ONNX_IMPORT_NODE_H
+#define MOD_LIB_ONNX_IMPORT_NODE_H
+
+#include "mod/Dialect/NN/Builder.h"
+
+#include <functional>
+#include <variant>
+
+namespace mod::importer {
+
+using mlir::Type;
+using mlir::Value;
+
+/// An attribute's value. Tensors are imported already; other kinds are opaque.
+using Attribute =
+    std::variant<std::monostate, int64_t, double, std::string,
+                 SmallVector<int64_t>, SmallVector<double>, Value>;
+
+/// Thrown on learning that an input dimension equals other ones. The import
+/// starts again, so that every type uses one name for it.
+struct Restart {
+  const Atom *symbol;
+  Dim value;
+};
+
+/// A builder with a node's inputs and attributes. Reading an attribute marks it
+/// as understood; one that is never read is an error.
+class Node : public nn::Builder {
+public:
+  Node(const nn::Builder &builder, mlir::func::FuncOp model)
+      : nn::Builder(builder), model(model) {}
+
+  Value input(size_t i) const;
+  /// Null if the input is absent.
+  Value optional(size_t i) const {
+    return i < inputs.size() ? inputs[i] : Value();
+  }
+  /// Throws if any of these inputs is present.
+  void refuseInputs(size_t begin, size_t end = SIZE_MAX) const;
+
+  template <typename T>
+  std::optional<T> find(StringRef name) {
+    auto entry = attributes.find(name);
+    if (entry == attributes.end())
+      return std::nullopt;
+    const T *value = std::get_if<T>(&entry->second);
+    require(value, "attribute '", name, "' has the wrong type");
+    understood.insert(name);
+    return *value;
+  }
+  template <typename T>
+  T get(StringRef name) {
+    std::optional<T> value = find<T>(name);
+    if (!value)
+      fail("attribute '", name, "' is missing");
+    return *value;
+  }
+  int64_t getInt(StringRef name, int64_t fallback) {
+    return find<int64_t>(name).value_or(fallback);
+  }
+  double getFloat(StringRef name, double fallback) {
+    return find<double>(name).value_or(fallback);
+  }
+  /// One of `choices`, the first by default.
+  StringRef getChoice(StringRef name, ArrayRef<StringRef> choices);
+  /// A list that newer opsets take as input `i` rather than as an attribute.
+  std::optional<SmallVector<int64_t>> findList(StringRef name, size_t i);
+  /// Throws unless the attribute is absent or `value`.
+  void expect(StringRef name, int64_t value);
+  void checkAttributesUnderstood() const;
+
+  /// The elements of a tensor that must not depend on data.
+  Shape toDims(Value tensor);
+  Dim toDim(Value tensor);
+  SmallVector<int64_t> toInts(Value tensor);
+  SmallVector<double> toFloats(Value tensor);
+
+  /// Records that the model needs two sizes to be equal. Returns the simpler.
+  Dim unify(const Dim &a, const Dim &b);
+  void assumeAtMost(const Dim &a, const Dim &b);
+  /// `x`, with `size` as the name of one dimension.
+  Value conform(Value x, int64_t axis, const Dim &size);
+  /// Broadcasts shapes, unifying dimensions that have different names.
+  Shape unifyShapes(ArrayRef<Dim> a, ArrayRef<Dim> b);
+  /// `x`, with dimensions that broadcast to `shape`.
+  Value conform(Value x, ArrayRef<Dim> shape);
+  /// `map`, on operands whose dimensions may need unifying.
+  Value combine(nn::Fn fn, ArrayRef<Value> operands);
+  /// `x + bias`, or `x` if that is null.
+  Value addOptional(Value x, Value bias) {
+    return bias ? combine(nn::Fn::Add, {x, bias}) : x;
+  }
+  /// `matmul`, with NumPy's treatment of vectors.
+  Value multiply(Value a, Value b);
+  Type toElementType(int64_t onnxCode) const;
+
+  mlir::func::FuncOp model;
+  int64_t opset = 0;
+  SmallVector<Value> inputs;
+  size_t outputCount = 0;
+  std::map<std::string, Attribute, std::less<>> attributes;
+
+private:
+  llvm::StringSet<> understood;
+};
+
+/// A node's outputs. Null ones are not supported.
+struct Results : SmallVector<Value> {
+  using SmallVector::SmallVector;
+  Results(Value value) : SmallVector{value} {}
+};
+
+/// Importers by op type, with `domain.` in front outside the default domain.
+using Registry = llvm::StringMap<std::function<Results(Node &)>>;
+
+void registerElementwiseOps(Registry &ops);
+void registerLayoutOps(Registry &ops);
+void registerIndexingOps(Registry &ops);
+void registerReductionOps(Registry &ops);
+void registerLinearOps(Registry &ops);
+void registerNormOps(Registry &ops);
+void registerSpatialOps(Registry &ops);
+void registerAttentionOps(Registry &ops);
+void registerRoutingOps(Registry &ops);
+
+} // namespace mod::importer
+
+#endif // MOD_LIB_ONNX_IMPORT_NODE_H

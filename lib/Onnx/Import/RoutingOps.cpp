@@ -1,0 +1,52 @@
+//===- RoutingOps.cpp - The functions of a routed model -------------------===//
+
+#include "Node.h"
+
+#include "mod/Dialect/Mod/ModOps.h"
+
+using namespace mod;
+using namespace mod::importer;
+using namespace mod::nn;
+
+static Value verified(mlir::Operation *op) {
+  std::string message;
+  mlir::ScopedDiagnosticHandler capture(
+      op->getContext(),
+      [&](mlir::Diagnostic &diagnostic) { message = diagnostic.str(); });
+  bool valid = succeeded(op->getName().verifyInvariants(op));
+  require(valid, message);
+  return op->getResult(0);
+}
+
+static Results importRoute(Node &n, Selection select) {
+  Value scores = n.input(0), real = n.input(1);
+  require(getRank(scores) == 2, "expected scores of rank 2");
+  Capacity capacity =
+      Capacity::parse(toText(n.get<int64_t>("capacity_numerator"), "/",
+                             n.get<int64_t>("capacity_denominator")));
+  RouteOp route = createRoute(
+      n.builder, n.loc, select, scores, getSplat(real) == 1 ? Value() : real,
+      capacity, n.get<int64_t>("keep_first"), n.get<int64_t>("block"));
+  return {verified(route), route.getCounts()};
+}
+
+void importer::registerRoutingOps(Registry &ops) {
+  ops["mod.RouteTopK"] = [](Node &n) {
+    return importRoute(n, Selection::TopK);
+  };
+  ops["mod.RouteThreshold"] = [](Node &n) {
+    return importRoute(n, Selection::Threshold);
+  };
+  ops["mod.Gather"] = [](Node &n) {
+    return verified(GatherOp::create(n.builder, n.loc, n.input(0), n.input(1)));
+  };
+  ops["mod.ScatterAdd"] = [](Node &n) {
+    Value base = n.input(0),
+          gates = getSplat(n.input(4)) == 1 ? Value() : n.input(4);
+    return verified(ScatterAddOp::create(n.builder, n.loc, base.getType(),
+                                         n.input(3), base, n.input(1), gates));
+  };
+  ops["mod.StopGradient"] = [](Node &n) {
+    return n.map(Fn::StopGradient, n.input(0));
+  };
+}

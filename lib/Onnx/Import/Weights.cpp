@@ -1,0 +1,62 @@
+//===- Weights.cpp - Tensors as constants and tied weights ----------------===//
+
+#include "Weights.h"
+
+#include "mod/Dialect/Mod/ModOps.h"
+
+using namespace mod;
+using mlir::Value;
+
+static Value buildConstant(nn::Builder &b, const HostTensor &data) {
+  DType dtype = data.getDType();
+  SmallVector<nn::Scalar> elements;
+  for (int64_t i = 0; i < data.size(); ++i)
+    elements.push_back(getInfo(dtype).isFloat
+                           ? nn::Scalar(data.getFloat(i))
+                           : Dim(loadInteger(dtype, data.getElement(i))));
+  return b.constant(elements,
+                    Shape(data.getShape().begin(), data.getShape().end()),
+                    getElementType(dtype, b.builder.getContext()));
+}
+
+static bool isTranspose(const HostTensor &a, const HostTensor &b) {
+  int64_t rows = a.getShape()[0], columns = a.getShape()[1];
+  if (b.getShape() != ArrayRef({columns, rows}))
+    return false;
+  constexpr int64_t band = 16; // Rows at a time, to reuse b's cache lines.
+  size_t width = getInfo(a.getDType()).bytes;
+  for (int64_t top = 0; top < rows; top += band)
+    for (int64_t j = 0; j < columns; ++j)
+      for (int64_t i = top; i < std::min(top + band, rows); ++i)
+        if (std::memcmp(a.getElement(i * columns + j),
+                        b.getElement(j * rows + i), width) != 0)
+          return false;
+  return true;
+}
+
+Value importer::WeightTable::add(nn::Builder &b, StringRef name,
+                                 const HostTensor &data, bool isInitializer) {
+  bool isFloat = getInfo(data.getDType()).isFloat;
+  int64_t largestConstant = isFloat && isInitializer ? 1 : nn::smallTensorSize;
+  if (data.size() <= largestConstant &&
+      !(isInitializer && name.starts_with(routerPrefix)))
+    return buildConstant(b, data);
+
+  bool isMatrix = isFloat && data.getShape().size() == 2;
+  for (const auto &[other, value] : matrices) {
+    if (!isMatrix || other.getDType() != data.getDType())
+      continue;
+    if (other.getShape() == data.getShape() &&
+        other.getBytes() == data.getBytes())
+      return value;
+    if (isTranspose(other, data))
+      return b.swapAxes(value, 0, 1);
+  }
+  std::string unique = name.str();
+  while (!names.insert(unique).second)
+    unique += "_";
+  Value weight = b.weight(unique, data);
+  if (isMatrix)
+    matrices.emplace_back(data, weight);
+  return weight;
+}

@@ -1,0 +1,94 @@
+//===- Proto.cpp - Reading ONNX's messages and tensors --------------------===//
+
+#include "Proto.h"
+
+#include "mod/Onnx/Onnx.h"
+#include "mod/Support/Error.h"
+#include "llvm/Support/Path.h"
+
+#include <fstream>
+
+using namespace mod;
+using llvm::StringRef;
+namespace path = llvm::sys::path;
+
+void mod::readMessage(StringRef path, google::protobuf::Message &message,
+                      StringRef kind) {
+  // Streamed, since mapping the file too would hold the weights twice.
+  std::ifstream stream(path.str(), std::ios::binary);
+  require(stream.is_open(), "cannot read ", path, ": ", std::strerror(errno));
+  require(!llvm::sys::fs::is_directory(path), "cannot read ", path,
+          ": it is a folder");
+  google::protobuf::LogSilencer quiet;
+  require(message.ParseFromIstream(&stream), path,
+          " is truncated, or not an ONNX ", kind);
+}
+
+TensorReader::TensorReader(std::shared_ptr<const void> owner,
+                           StringRef modelPath)
+    : owner(std::move(owner)), folder(path::parent_path(modelPath)) {}
+
+HostTensor TensorReader::readExternal(const onnx::TensorProto &tensor,
+                                      DType dtype,
+                                      llvm::ArrayRef<int64_t> shape) {
+  std::string location;
+  uint64_t offset = 0, length = HostTensor::getByteSize(dtype, shape);
+  for (const onnx::StringStringEntryProto &entry : tensor.external_data()) {
+    if (entry.key() == "location")
+      location = entry.value();
+    if (entry.key() == "offset" || entry.key() == "length")
+      require(llvm::to_integer(entry.value(),
+                               entry.key() == "offset" ? offset : length, 10),
+              "its ", entry.key(), " '", entry.value(), "' is not a number");
+  }
+  require(!location.empty() && !path::is_absolute(location) &&
+              std::find(path::begin(location), path::end(location), "..") ==
+                  path::end(location),
+          "its data file '", location, "' must lie inside the model's folder");
+  llvm::SmallString<128> full(folder.empty() ? "." : folder);
+  path::append(full, location);
+  std::shared_ptr<llvm::MemoryBuffer> &file = files[location];
+  if (!file)
+    file = readFile(full);
+  size_t size = file->getBufferSize();
+  require(offset <= size && length <= size - offset, full, " is truncated");
+  return {dtype, shape, file->getBuffer().substr(offset, length), file};
+}
+
+HostTensor TensorReader::read(const onnx::TensorProto &tensor) try {
+  DType dtype = getDTypeFromOnnx(tensor.data_type());
+  llvm::SmallVector<int64_t> shape(tensor.dims().begin(), tensor.dims().end());
+  if (tensor.data_location() == onnx::TensorProto::EXTERNAL)
+    return readExternal(tensor, dtype, shape);
+  if (tensor.has_raw_data())
+    return {dtype, shape, tensor.raw_data(), owner};
+
+  // Narrow types, and the bits of half floats, lie in the low bytes of int32s.
+  std::string bytes;
+  size_t width = getInfo(dtype).bytes;
+  auto append = [&](const auto &field) {
+    for (const auto &element : field)
+      bytes.append(reinterpret_cast<const char *>(&element), width);
+  };
+  if (dtype == DType::F32)
+    append(tensor.float_data());
+  else if (dtype == DType::F64)
+    append(tensor.double_data());
+  else if (dtype == DType::I64)
+    append(tensor.int64_data());
+  else
+    append(tensor.int32_data());
+  return {dtype, shape, std::move(bytes)};
+} catch (const Error &error) {
+  fail("tensor '", tensor.name(), "': ", error.what());
+}
+
+std::pair<std::string, HostTensor> mod::readOnnxTensor(StringRef path) {
+  auto tensor = std::make_shared<onnx::TensorProto>();
+  readMessage(path, *tensor, "tensor");
+  try {
+    return {tensor->name(), TensorReader(tensor, path).read(*tensor)};
+  } catch (const Error &error) {
+    fail(path, ": ", error.what());
+  }
+}

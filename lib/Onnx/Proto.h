@@ -1,0 +1,42 @@
+//===- Proto.h - ONNX's messages, and our names within them -----*- C++ -*-===//
+
+#ifndef MOD_LIB_ONNX_PROTO_H
+#define MOD_LIB_ONNX_PROTO_H
+
+#include "mod/Support/HostTensor.h"
+#include "onnx/onnx_pb.h"
+
+namespace mod {
+
+/// The domain of the routing functions, and the version of their format.
+inline constexpr llvm::StringLiteral routingDomain = "mod";
+inline constexpr int64_t routingVersion = 1;
+
+/// Module attributes that carry a model's metadata from import to export.
+inline constexpr llvm::StringLiteral metadataAttr = "onnx.metadata";
+inline constexpr llvm::StringLiteral headerAttr = "onnx.header";
+
+/// Parses the file at `path`. `kind` names what it should be, for errors.
+void readMessage(llvm::StringRef path, google::protobuf::Message &message,
+                 llvm::StringRef kind);
+
+/// The data of the TensorProtos of one model.
+class TensorReader {
+public:
+  /// Tensors share the messages' bytes, so they keep `owner` alive. External
+  /// data lies beside `modelPath`.
+  TensorReader(std::shared_ptr<const void> owner, llvm::StringRef modelPath);
+  HostTensor read(const onnx::TensorProto &tensor);
+
+private:
+  HostTensor readExternal(const onnx::TensorProto &tensor, DType dtype,
+                          llvm::ArrayRef<int64_t> shape);
+
+  std::shared_ptr<const void> owner;
+  std::string folder;
+  std::map<std::string, std::shared_ptr<llvm::MemoryBuffer>> files;
+};
+
+} // namespace mod
+
+#endif // MOD_LIB_ONNX_PROTO_H
