@@ -1,0 +1,40 @@
+//===- Passes.td - Passes on the kernel dialect ------------*- tablegen -*-===//
+
+include "mlir/Pass/PassBase.td"
+
+def FusePass : Pass<"kernel-fuse", "::mlir::ModuleOp"> {
+  let summary = "Groups nn and mod ops into kernels";
+  let description = [{
+    Every target gets the same kernels; the options only say how their operands
+    are stored. Run `--nn-decompose` first. See `test/Dialect/Kernel/fuse.mlir`.
+  }];
+  let options = [
+    Option<"operandType", "operand-type", "std::string", "\"f32\"",
+           "The type of packed weights, and of buffers that only products read">,
+    Option<"panelDepth", "panel-depth", "unsigned", "1",
+           "Packed weights have a multiple of this many rows">,
+    Option<"panelWidth", "panel-width", "unsigned", "48",
+           "The columns in a panel of packed weights">];
+  let dependentDialects = ["KernelDialect"];
+}
+
+def ElideCopiesPass : Pass<"kernel-elide-copies", "::mlir::func::FuncOp"> {
+  let summary = "Scatters in place where the base is dead and not the caller's";
+  let description = [{
+    A routed block then never writes a skipped token's row.
+    See `test/Dialect/Kernel/elide-copies.mlir`.
+  }];
+}
+
+def OutlinePass : Pass<"kernel-outline", "::mlir::ModuleOp"> {
+  let summary = "Moves each kernel into a function, and merges equal ones";
+  let description = [{ See `test/Dialect/Kernel/outline.mlir`. }];
+}
+
+def PlanMemoryPass : Pass<"kernel-plan-memory", "::mlir::func::FuncOp"> {
+  let summary = "Places buffers in one workspace";
+  let description = [{
+    Buffers that are never live together share a slot. Offsets and the total,
+    `kernel.workspace`, stay symbolic. See `test/Dialect/Kernel/plan-memory.mlir`.
+  }];
+}

@@ -1,0 +1,118 @@
+//===- Masking.cpp - Attention's masks, and maps of their tiles -----------===//
+//
+// A mask is a function of position, evaluated where it is needed. A small
+// kernel evaluates it everywhere once, to find the tiles that do not need it.
+//
+//===----------------------------------------------------------------------===//
+
+#include "KernelBuilder.h"
+
+using namespace mod;
+using namespace mod::kernel;
+using mlir::Value;
+using nn::getDim;
+using Scalars = Elements::Scalars;
+
+/// The sum of `masks` at (batch, head, query, key), or -inf if any hides it.
+static Val getAddend(Elements &e, ArrayRef<Value> masks, ArrayRef<Dim> index,
+                     mlir::Builder &b) {
+  Val sum, visible = e.constant(b.getI1Type(), 1);
+  for (Value mask : masks) {
+    Val term = e.atBroadcast(mask, index);
+    visible =
+        visible & (term.isFloat() ? invert(term <= nn::hidingAddend) : term);
+    if (term.isFloat())
+      sum = sum ? sum + term : term;
+  }
+  return select(visible, sum ? sum : e.constant(b.getF32Type(), 0), -HUGE_VAL);
+}
+
+/// How much of an axis of `size` a sequence uses.
+static Val getLength(Host &host, Elements &e, const Dim &size,
+                     const Dim &batch) {
+  RouteOp route = host.findRoute(size);
+  return route ? e.at(route.getCounts(), batch) : e.compute(size);
+}
+
+static Shape getTileCounts(ArrayRef<Dim> extents) {
+  return {extents[0], ceilDiv(extents[1], attentionTile),
+          ceilDiv(extents[2], attentionTile)};
+}
+
+/// Appends the kernel that maps `masks` over batches, queries and keys.
+static Value buildTileMap(Host &host, ArrayRef<Value> masks,
+                          ArrayRef<Dim> extents) {
+  mlir::Builder &b = host.getBuilder();
+  Shape tiles = getTileCounts(extents);
+  Value map = host.allocate(product(tiles), b.getI32Type());
+  Elements e(host);
+  RowSpace(tiles, {}).build(host, e, [&](Index tile) {
+    auto sumOver = [&](int axis, function_ref<Val(Dim)> body) {
+      Dim first = tile[axis] * attentionTile;
+      Val left = getLength(host, e, extents[axis], tile[0]) - e.compute(first);
+      return e.reduce(
+          nn::Reduction::Sum, minimum(maximum(left, 0), attentionTile),
+          attentionTile, [&](const Dim &i) {
+            return body(e.name(e.compute(first + i), extents[axis]));
+          });
+    };
+    // One sum counts both the visible keys and, above those, the masked ones.
+    constexpr int64_t masked = 2 * attentionTile * attentionTile;
+    Val counts = sumOver(1, [&](const Dim &query) {
+      return sumOver(2, [&](const Dim &key) {
+        Val addend = getAddend(e, masks, {tile[0], 0, query, key}, b);
+        Val other = select(equal(addend, -HUGE_VAL), masked, masked + 1);
+        return select(equal(addend, 0), 1, other);
+      });
+    });
+    Val shown = select(counts < masked, int(Visible), int(Mixed));
+    e.store(select(equal(counts % masked, 0), int(Hidden), shown), map,
+            linearize(tile, tiles));
+  });
+  return map;
+}
+
+void kernel::defineMasking(Host &host, Elements &e, nn::AttentionOp op,
+                           AttentionOp kernel, TileMaps &tileMaps) {
+  mlir::ImplicitLocOpBuilder &b = host.getBuilder();
+  Shape extents = {getDim(op, 0), getDim(op, 1), getDim(op.getKey(), 1)};
+  SmallVector<Value> masks = op.getMasks();
+  e.define(kernel.getLimit(), extents[0], [&](Index i) -> Scalars {
+    return {getLength(host, e, extents[1], i[0]),
+            getLength(host, e, extents[2], i[0])};
+  });
+  e.define(kernel.getMask(),
+           {extents[0], getDim(op, 2), extents[1], extents[2]},
+           [&](Index i) -> Scalars { return {getAddend(e, masks, i, b)}; });
+
+  // The map covers the masks that all heads share, on the axes where they vary.
+  auto shared = llvm::filter_to_vector(
+      masks, [](Value mask) { return getDim(mask, 1) == 1; });
+  Shape varying(4, 1);
+  std::string key;
+  for (Value mask : shared) {
+    varying = nn::broadcastShapes(varying, nn::getShape(mask));
+    key += toText(mask.getAsOpaquePointer());
+  }
+  varying.erase(varying.begin() + 1);
+  if (host.findRoute(varying[1]) || host.findRoute(varying[2]))
+    varying[0] = extents[0];
+  Value &map = tileMaps[key];
+  if (!map && !shared.empty()) {
+    mlir::OpBuilder::InsertionGuard restore(b);
+    b.setInsertionPoint(kernel);
+    b.setLoc(mlir::NameLoc::get(b.getStringAttr("tile map")));
+    map = buildTileMap(host, shared, varying);
+    b.setLoc(kernel.getLoc());
+  }
+  e.define(
+      kernel.getTile(), getTileCounts(extents), [&](Index tile) -> Scalars {
+        for (auto [coordinate, extent] : llvm::zip(tile, varying))
+          coordinate = extent == 1 ? 0 : coordinate;
+        Val state = map ? e.load(map, linearize(tile, getTileCounts(varying)))
+                        : e.compute(int(Visible));
+        return {shared.size() == masks.size()
+                    ? state
+                    : select(equal(state, int(Hidden)), state, int(Mixed))};
+      });
+}

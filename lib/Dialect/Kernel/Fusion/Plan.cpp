@@ -1,0 +1,196 @@
+//===- Plan.cpp - Which values get a buffer and a kernel ------------------===//
+
+#include "Plan.h"
+
+#include "mod/Dialect/NN/Evaluate.h"
+
+using namespace mod;
+using namespace mod::nn;
+using kernel::Group;
+using kernel::Plan;
+using mlir::Operation;
+using mlir::Value;
+
+bool kernel::isDotProduct(Operation *op) {
+  auto matmul = llvm::dyn_cast<MatMulOp>(op);
+  return matmul && (getDim(matmul, -1) == 1 || !isFloat(matmul));
+}
+
+Value kernel::skipReshapes(Value value) {
+  auto reshape = value.getDefiningOp<ReshapeOp>();
+  return reshape ? skipReshapes(reshape.getInput()) : value;
+}
+
+static bool isProduct(Operation *op) {
+  return llvm::isa<MatMulOp, AttentionOp>(op) && !kernel::isDotProduct(op);
+}
+
+static bool isReduction(Operation *op) {
+  return llvm::isa<ReduceOp>(op) || kernel::isDotProduct(op);
+}
+
+static bool takesEpilogue(Operation *op) {
+  return isProduct(op) || llvm::isa<NormOp, SoftmaxOp>(op);
+}
+
+//===----------------------------------------------------------------------===//
+// Epilogues
+//===----------------------------------------------------------------------===//
+
+/// Whether `op` can run on each element of the `open` values as it is made.
+static bool canFollow(Operation *op, const llvm::SmallDenseSet<Value> &open) {
+  auto isOpen = [&](Value value) { return open.contains(value); };
+  if (auto map = llvm::dyn_cast<MapOp>(op))
+    return llvm::all_of(map.getInputs(), [&](Value input) {
+      return !isOpen(input) || getShape(input) == getShape(map.getResult());
+    });
+  // The others move elements, so nothing else may be under way.
+  Value input = op->getOperand(0);
+  if (open.size() != 1 || !isOpen(input) || !input.hasOneUse())
+    return false;
+  if (auto transpose = llvm::dyn_cast<TransposeOp>(op))
+    return transpose.getPermutation().back() == getRank(input) - 1;
+  return llvm::isa<ReshapeOp, ScatterAddOp>(op);
+}
+
+/// `dominant`, and the longest run of ops after it that leaves a single value.
+static SmallVector<Operation *>
+growEpilogue(Operation *dominant, const llvm::DenseSet<Operation *> &claimed) {
+  llvm::SmallSetVector<Operation *, 8> ops;
+  llvm::SmallDenseSet<Value> open = {dominant->getResult(0)};
+  ops.insert(dominant);
+  size_t length = 1;
+  for (Operation *op = dominant->getNextNode(); op; op = op->getNextNode()) {
+    if (llvm::none_of(op->getOperands(),
+                      [&](Value v) { return open.contains(v); }))
+      continue;
+    if (claimed.contains(op) || !canFollow(op, open))
+      break;
+    ops.insert(op);
+    for (Value operand : op->getOperands())
+      if (llvm::all_of(operand.getUsers(),
+                       [&](Operation *user) { return ops.contains(user); }))
+        open.erase(operand);
+    open.insert(op->getResult(0));
+    if (open.size() == 1 && !isView(op))
+      length = ops.size();
+    if (llvm::isa<ScatterAddOp>(op))
+      break;
+  }
+  return llvm::to_vector(ops.getArrayRef().take_front(length));
+}
+
+//===----------------------------------------------------------------------===//
+// Recomputing or storing
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// How kernels would read a value, were it not stored.
+struct Demand {
+  llvm::SmallPtrSet<Operation *, 2> kernels;
+  /// Each element once, for one element of a map.
+  bool isDirect = true;
+  /// Some elements many times, other than by a whole vector at once.
+  bool isRepeated = false;
+  /// As an operand of a product, through no arithmetic.
+  bool anyProduct = false, allProducts = true;
+  bool allMasks = true;
+
+  void merge(const Demand &other) {
+    kernels.insert_range(other.kernels);
+    isDirect &= other.isDirect;
+    isRepeated |= other.isRepeated;
+    anyProduct |= other.anyProduct;
+    allProducts &= other.allProducts;
+    allMasks &= other.allMasks;
+  }
+};
+} // namespace
+
+/// Whether broadcasting `operand` to `shape` stretches more than trailing axes.
+static bool repeatsRows(Value operand, Shape shape) {
+  Shape own = getShape(operand);
+  while (!own.empty() && own.back() == 1) {
+    own.pop_back();
+    shape.pop_back();
+  }
+  return product(own) != product(shape);
+}
+
+/// What `use` asks of its operand, given the demand on its op's result.
+static Demand getOperandDemand(mlir::OpOperand &use, Demand demand) {
+  Operation *op = use.getOwner();
+  unsigned number = use.getOperandNumber();
+  Shape shape = getShape(op->getResult(0));
+  if (llvm::isa<MapOp, BroadcastOp>(op) &&
+      product(getShape(use.get())) != product(shape)) {
+    demand.isDirect = false;
+    demand.isRepeated |= repeatsRows(use.get(), shape);
+  }
+  demand.isDirect &= llvm::isa<MapOp>(op) || isView(op);
+  demand.isRepeated |= llvm::isa<NormOp, SoftmaxOp, CumSumOp, ArgSortOp>(op) ||
+                       (llvm::isa<TakeOp>(op) && number == 0);
+  bool movesData =
+      isView(op) || getMap(op->getResult(0), Fn::Cast) ||
+      llvm::isa<ConcatOp>(op) ||
+      (llvm::isa<TakeOp, TakeAlongOp, GatherOp>(op) && number == 0);
+  if (!movesData)
+    demand.anyProduct = demand.allProducts = isProduct(op) && number < 3;
+  if (llvm::isa<AttentionOp, RouteOp>(op))
+    demand.allMasks = number >= (llvm::isa<RouteOp>(op) ? 1 : 3);
+  return demand;
+}
+
+static bool isWorthStoring(Operation *op, const Demand &demand) {
+  if (llvm::isa<RouteOp, ScatterAddOp, PutOp, CumSumOp, ArgSortOp>(op))
+    return true;
+  if (isReduction(op))
+    return !demand.isDirect || demand.kernels.size() > 1;
+  // A mask is never stored: it could take the square of the length.
+  auto map = llvm::dyn_cast<MapOp>(op);
+  if (!map || !isFloat(map) || map.getFn() == Fn::Cast || demand.allMasks ||
+      product(getShape(map.getResult())) == 1)
+    return false;
+  bool isCostly = map.getFn() == Fn::Pow || map.getFn() >= Fn::Sqrt;
+  return demand.anyProduct || demand.kernels.size() > 1 ||
+         (isCostly && demand.isRepeated);
+}
+
+Plan kernel::planFusion(mlir::func::FuncOp model) {
+  Plan plan;
+  auto ops = llvm::reverse(model.front().without_terminator());
+
+  // The later of two products takes the ops that join them, as in a gated MLP.
+  llvm::DenseSet<Operation *> claimed;
+  for (Operation &op : ops) {
+    if (!takesEpilogue(&op))
+      continue;
+    Group group{growEpilogue(&op, claimed)};
+    claimed.insert_range(group.ops);
+    plan[group.getRoot()] = group;
+  }
+
+  llvm::DenseMap<Value, Demand> demands;
+  for (Value output : model.front().getTerminator()->getOperands()) {
+    demands[skipReshapes(output)].allProducts = false;
+    if (Operation *op = skipReshapes(output).getDefiningOp())
+      plan.try_emplace(op, Group{{op}}).first->second.isReturned = true;
+  }
+  for (Operation &op : ops) {
+    Demand demand = demands.lookup(op.getResult(0));
+    bool isStored = plan.contains(&op) ||
+                    (!claimed.contains(&op) && isWorthStoring(&op, demand));
+    if (isStored) {
+      plan.try_emplace(&op, Group{{&op}}).first->second.feedsOnlyProducts =
+          demand.allProducts;
+      demand = {{&op}, /*isDirect=*/!claimed.contains(&op), false, false, false,
+                false};
+    }
+    if (isReduction(&op) && !demand.kernels.empty())
+      plan[*demand.kernels.begin()].reduces = true;
+    if (!demand.kernels.empty())
+      for (mlir::OpOperand &use : op.getOpOperands())
+        demands[use.get()].merge(getOperandDemand(use, demand));
+  }
+  return plan;
+}

@@ -1,0 +1,64 @@
+//===- ElideCopies.cpp - Scattering in place ------------------------------===//
+
+#include "mod/Dialect/Kernel/Passes.h"
+#include "mod/Dialect/NN/Model.h"
+
+namespace mod::kernel {
+#define GEN_PASS_DEF_ELIDECOPIESPASS
+#include "mod/Dialect/Kernel/Passes.h.inc"
+} // namespace mod::kernel
+
+using namespace mod;
+using namespace mod::kernel;
+using mlir::Operation;
+using mlir::Value;
+
+template <typename Access>
+static Access findAccess(Operation *kernel) {
+  Access found;
+  kernel->walk([&](Access access) { found = access; });
+  return found;
+}
+
+/// Whether `scatter` is the last to use `base`, and reads each element of it
+/// only where it is about to write that element.
+static bool canOverwrite(Value base, Operation *scatter) {
+  auto store = findAccess<StoreOp>(scatter);
+  return store && llvm::all_of(base.getUsers(), [&](Operation *user) {
+           Operation *kernel =
+               scatter->getBlock()->findAncestorOpInBlock(*user);
+           if (kernel != scatter)
+             return kernel->isBeforeInBlock(scatter);
+           auto load = llvm::dyn_cast<LoadOp>(user);
+           return load && load->getBlock() == store->getBlock() &&
+                  load.getOffset() == store.getOffset();
+         });
+}
+
+static void elide(RowsOp copy) {
+  auto load = findAccess<LoadOp>(copy);
+  auto store = findAccess<StoreOp>(copy);
+  if (!load || !store)
+    return;
+  Value base = load.getBuffer(), result = store.getBuffer();
+  if (!base.getDefiningOp<AllocOp>() || base.getType() != result.getType() ||
+      !canOverwrite(base, copy->getNextNode()))
+    return;
+  copy.erase();
+  // The result may be an output, so it is the base that moves.
+  Operation *alloc = result.getDefiningOp();
+  if (alloc)
+    alloc->moveBefore(&alloc->getBlock()->front());
+  base.replaceAllUsesWith(result);
+  base.getDefiningOp()->erase();
+}
+
+namespace {
+struct ElideCopies final : kernel::impl::ElideCopiesPassBase<ElideCopies> {
+  void runOnOperation() override {
+    for (RowsOp rows : llvm::to_vector(getOperation().getOps<RowsOp>()))
+      if (rows.getCopy())
+        elide(rows);
+  }
+};
+} // namespace
