@@ -1,0 +1,75 @@
+"""Pretrained models from the Hugging Face Hub, as ONNX files in a cache folder."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "mod-mlir-models"
+
+# Name -> the transformers class that is exported, or None for a model published as ONNX.
+MODELS = {
+    "openai-community/gpt2": "GPT2LMHeadModel",
+    "google-bert/bert-base-uncased": "BertModel",
+    "google/vit-base-patch16-224": "ViTForImageClassification",
+    "Xenova/all-MiniLM-L6-v2": None,
+}
+
+
+def export(model: Any, example: dict[str, Any], path: Path, dynamo: bool = True) -> None:
+    """Exports the first output of `model(**example)`, with symbolic batch and sequence."""
+    import torch
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, tensors: list[torch.Tensor]) -> Any:
+            return self.model(**dict(zip(example, tensors, strict=True)))[0]
+
+    axes = {name: {0: "batch"} | ({} if value.ndim == 4 else {1: "sequence"}) for name, value in example.items()}
+    dynamic: dict[str, Any] = {"dynamic_shapes": (list(axes.values()),)} if dynamo else {"dynamic_axes": axes}
+    partial = path.with_suffix(".partial")
+    torch.onnx.export(
+        FirstOutput().eval(),
+        (list(example.values()),),
+        partial,
+        input_names=list(example),
+        output_names=["output"],
+        opset_version=18,
+        dynamo=dynamo,
+        external_data=False,
+        verbose=False,
+        **dynamic,
+    )
+    partial.rename(path)
+
+
+def fetch(name: str) -> Path:
+    """The ONNX file of the model `name`, downloaded and exported on first use."""
+    class_name = MODELS[name]
+    if class_name is None:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(name, "onnx/model.onnx"))
+    path = CACHE / f"{name.rpartition('/')[2]}.onnx"
+    if path.exists():
+        return path
+
+    import torch
+    import transformers
+
+    model = getattr(transformers, class_name).from_pretrained(name)
+    model.config.use_cache = False
+    example = {"input_ids": torch.arange(14).reshape(2, 7), "attention_mask": torch.ones(2, 7, dtype=torch.int64)}
+    if model.main_input_name == "pixel_values":
+        example = {"pixel_values": torch.zeros(2, 3, model.config.image_size, model.config.image_size)}
+    CACHE.mkdir(parents=True, exist_ok=True)
+    export(model, example, path)
+    return path
+
+
+if __name__ == "__main__":
+    for model_name in sys.argv[1:] or MODELS:
+        print(fetch(model_name))

@@ -1,0 +1,70 @@
+//===- Pipelines.h - From a model file to a library -------------*- C++ -*-===//
+//
+// Everything here throws on bad input.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MOD_PIPELINES_PIPELINES_H
+#define MOD_PIPELINES_PIPELINES_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/OwningOpRef.h"
+#include "mlir/Pass/PassManager.h"
+#include "mod/Codegen/Backend.h"
+
+namespace mod {
+
+void registerDialects(mlir::DialectRegistry &registry);
+/// Registers our passes and pipelines, and upstream's general ones.
+void registerPasses();
+
+/// From `nn` and `mod` ops to outlined kernels with a memory plan.
+void buildKernelPipeline(mlir::OpPassManager &passes,
+                         const kernel::FusePassOptions &layout);
+
+inline bool isOnnxPath(StringRef path) {
+  return path.ends_with_insensitive(".onnx");
+}
+/// Where the weights of an MLIR file or a library lie.
+inline std::string getWeightsPath(StringRef path) {
+  return toText(path, ".weights");
+}
+
+/// A context with our dialects, whose errors are thrown rather than printed.
+class Workbench {
+public:
+  Workbench();
+
+  /// Imports and raises ONNX, or parses MLIR, with its weights.
+  mlir::OwningOpRef<mlir::ModuleOp> load(StringRef path);
+  /// Throws the errors reported so far, if `result` is a failure.
+  void check(mlir::LogicalResult result);
+
+  mlir::MLIRContext context;
+
+private:
+  std::string errors;
+};
+
+/// The stages, in order.
+enum class Stage : uint8_t { NN, Kernel, Vector, LLVM, Assembly, Ptx, Library };
+
+struct CompileOptions {
+  /// cpu, or a GPU architecture.
+  std::string target = "cpu";
+  std::string cpu = "native";
+  /// By default, that of the model's own products.
+  std::optional<Precision> precision;
+  Stage stage = Stage::Library;
+};
+
+/// Writes `output`. For a library F.so, also F.h and F.so.weights.
+void compile(StringRef input, const CompileOptions &options, StringRef output);
+
+/// Compiles `input` into the cache, unless it is there, and returns the
+/// library.
+std::string compileJustInTime(StringRef input, const CompileOptions &options);
+
+} // namespace mod
+
+#endif // MOD_PIPELINES_PIPELINES_H

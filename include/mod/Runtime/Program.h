@@ -1,0 +1,157 @@
+//===- Program.h - What the compiler tells the runtime ----------*- C++ -*-===//
+//
+// A library holds its own copy of the runtime, so only the C API has to stay
+// compatible. Each struct lists its fields once, for both writing and reading.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MOD_RUNTIME_PROGRAM_H
+#define MOD_RUNTIME_PROGRAM_H
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+namespace mod::runtime {
+
+/// The low bits of a status word, which hold the index that was out of range.
+inline constexpr int faultIndexBits = 48;
+
+/// A position in Program::sizes.
+using SizeId = int64_t;
+
+/// One step in computing sizes. Its operands are earlier steps.
+struct Size {
+  /// A Constant is `a`. An Input is axis `b` of input `a`.
+  enum Op : uint8_t { Constant, Input, Add, Mul, FloorDiv, Mod, Min, Max };
+  Op op;
+  int64_t a, b;
+  auto fields() { return std::tie(op, a, b); }
+};
+
+/// A size, and how to write it in a message.
+struct NamedSize {
+  SizeId size;
+  std::string text;
+  auto fields() { return std::tie(size, text); }
+};
+
+struct Tensor {
+  std::string name;
+  int64_t dtype;
+  std::vector<NamedSize> shape;
+  auto fields() { return std::tie(name, dtype, shape); }
+};
+
+struct Argument {
+  /// `value` is a SizeId for a Size and for an offset into the Workspace, an
+  /// offset for a Weight, and a position for an Input or an Output.
+  enum Kind : uint8_t { Size, Workspace, Weight, Input, Output, Status };
+  Kind kind;
+  int64_t value;
+  auto fields() { return std::tie(kind, value); }
+};
+
+struct Launch {
+  int64_t kernel;
+  /// The ONNX node that it computes.
+  std::string label;
+  std::vector<Argument> arguments;
+  /// How to launch it; each kind of device has its own list.
+  std::vector<SizeId> geometry;
+  auto fields() { return std::tie(kernel, label, arguments, geometry); }
+};
+
+struct Program {
+  /// avx2, avx512, or a GPU architecture such as sm_80.
+  std::string target;
+  std::vector<Size> sizes;
+  std::vector<Tensor> inputs, outputs;
+  /// Sizes that must not be negative.
+  std::vector<NamedSize> assumptions;
+  /// What to say after "index N", by the check that a status word names.
+  std::vector<std::string> checks;
+  SizeId workspace = 0;
+  int64_t weightsHash = 0, weightsBytes = 0;
+  std::vector<std::string> kernels;
+  /// A GPU's code, in the order to try loading it.
+  std::vector<std::string> images;
+  std::vector<Launch> launches;
+
+  auto fields() {
+    return std::tie(target, sizes, inputs, outputs, assumptions, checks,
+                    workspace, weightsHash, weightsBytes, kernels, images,
+                    launches);
+  }
+};
+
+/// The first page of F.so.weights. Offsets count from the start of the file.
+struct WeightsHeader {
+  static constexpr int64_t size = 4096;
+  char magic[8] = {'m', 'o', 'd', '-', 'm', 'l', 'i', 'r'};
+  int64_t version = 1;
+  int64_t hash = 0;
+};
+
+/// A CPU kernel. Every argument is a 64-bit size or address.
+struct CpuKernel {
+  /// A launch's geometry: the most work items that are not worth sharing, the
+  /// fewest that a range should hold, and each thread's scratch memory.
+  enum Geometry : uint8_t { SerialItems, Grain, ScratchBytes };
+
+  int64_t (*countItems)(const int64_t *arguments);
+  /// Does the items in [begin, end), and returns its multiply-adds, or the rows
+  /// that it took if it is not a product.
+  int64_t (*run)(const int64_t *arguments, int64_t begin, int64_t end,
+                 void *scratch);
+};
+
+/// What mod_get_program returns. A process that links several libraries runs
+/// them all on the first one's runtime, so that checks the version of the rest.
+struct Library {
+  static constexpr int64_t currentVersion = 1;
+  int64_t version;
+  /// A serialised Program.
+  const char *program;
+  const CpuKernel *kernels;
+};
+
+template <typename T>
+void serialize(T &value, std::string &bytes) {
+  if constexpr (std::is_scalar_v<T>) {
+    bytes.append(reinterpret_cast<const char *>(&value), sizeof value);
+  } else if constexpr (requires { value.fields(); }) {
+    std::apply([&](auto &...field) { (serialize(field, bytes), ...); },
+               value.fields());
+  } else {
+    size_t count = value.size();
+    serialize(count, bytes);
+    for (auto &element : value)
+      serialize(element, bytes);
+  }
+}
+
+/// Reads what `serialize` wrote, and advances `bytes`.
+template <typename T>
+void deserialize(T &value, const char *&bytes) {
+  if constexpr (std::is_scalar_v<T>) {
+    std::memcpy(&value, bytes, sizeof value);
+    bytes += sizeof value;
+  } else if constexpr (requires { value.fields(); }) {
+    std::apply([&](auto &...field) { (deserialize(field, bytes), ...); },
+               value.fields());
+  } else {
+    size_t count = 0;
+    deserialize(count, bytes);
+    value.resize(count);
+    for (auto &element : value)
+      deserialize(element, bytes);
+  }
+}
+
+} // namespace mod::runtime
+
+#endif // MOD_RUNTIME_PROGRAM_H

@@ -1,0 +1,130 @@
+/* The C API of a model that mod-compile built.
+ *
+ * A model is immutable, and threads may share it. A session holds a workspace
+ * and worker threads, and serves one caller at a time. A function that fails
+ * returns a status other than MOD_OK, and mod_last_error() then says why.
+ */
+
+#ifndef MOD_RUNTIME_H
+#define MOD_RUNTIME_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Later versions only add to this API. */
+#define MOD_API_VERSION 1
+#define MOD_API __attribute__((visibility("default")))
+
+/* NOLINTBEGIN: this is C, with C's names and idioms. */
+
+typedef enum mod_status {
+  MOD_OK = 0,
+  /* A tensor's type, shape or indices do not suit the model. */
+  MOD_INVALID_ARGUMENT = 1,
+  /* The weights file is missing, damaged, or another library's. */
+  MOD_BAD_WEIGHTS = 2,
+  MOD_OUT_OF_MEMORY = 3,
+  /* This machine cannot run the library's target. */
+  MOD_UNSUPPORTED_DEVICE = 4,
+  MOD_DEVICE_ERROR = 5
+} mod_status;
+
+/* ONNX's numbers. A MOD_BOOL is one byte. */
+typedef enum mod_dtype {
+  MOD_F32 = 1,
+  MOD_U8 = 2,
+  MOD_I8 = 3,
+  MOD_I16 = 5,
+  MOD_I32 = 6,
+  MOD_I64 = 7,
+  MOD_BOOL = 9,
+  MOD_F16 = 10,
+  MOD_F64 = 11,
+  MOD_BF16 = 16
+} mod_dtype;
+
+typedef enum mod_memory { MOD_HOST = 0, MOD_DEVICE = 1 } mod_memory;
+
+/* The caller's data, contiguous and in row-major order. */
+typedef struct mod_tensor {
+  void *data;
+  mod_dtype dtype;
+  int32_t rank;
+  const int64_t *shape;
+  mod_memory memory;
+} mod_tensor;
+
+/* An input or an output of a model. */
+typedef struct mod_port {
+  const char *name;
+  mod_dtype dtype;
+  int32_t rank;
+  /* -1 where the size varies from run to run. */
+  const int64_t *shape;
+} mod_port;
+
+/* One launch, summed over the runs since profiling was turned on. */
+typedef struct mod_launch_profile {
+  const char *kernel;
+  /* The ONNX node that it computes. */
+  const char *label;
+  double seconds;
+  /* The multiply-adds of a matmul or an attention, the rows of anything else.
+   */
+  int64_t work;
+} mod_launch_profile;
+
+typedef struct mod_program mod_program;
+typedef struct mod_model mod_model;
+typedef struct mod_session mod_session;
+
+MOD_API int32_t mod_api_version(void);
+/* The calling thread's last failure. */
+MOD_API const char *mod_last_error(void);
+
+/* The library's program. F.h also declares it as F_program(), for linking
+ * several libraries into one executable. */
+MOD_API const mod_program *mod_get_program(void);
+
+/* A null `weights_path` means the library's own path plus ".weights". */
+MOD_API mod_status mod_model_load(const mod_program *program,
+                                  const char *weights_path, mod_model **model);
+/* Free its sessions first. */
+MOD_API void mod_model_free(mod_model *model);
+/* The arrays live as long as the model. */
+MOD_API const mod_port *mod_model_inputs(const mod_model *model, size_t *count);
+MOD_API const mod_port *mod_model_outputs(const mod_model *model,
+                                          size_t *count);
+
+/* 0 threads means one per available core. Results do not depend on the number.
+ */
+MOD_API mod_status mod_session_create(const mod_model *model, int32_t threads,
+                                      mod_session **session);
+MOD_API void mod_session_free(mod_session *session);
+
+/* `inputs` and `outputs` have one tensor per port, in order. */
+MOD_API mod_status mod_session_output_shape(mod_session *session,
+                                            const mod_tensor *inputs,
+                                            size_t output, int64_t *shape);
+/* Allocates only if it needs more workspace than any run before. No output may
+ * overlap another tensor. After a failure the outputs are unspecified. */
+MOD_API mod_status mod_session_run(mod_session *session,
+                                   const mod_tensor *inputs,
+                                   const mod_tensor *outputs);
+MOD_API size_t mod_session_workspace_bytes(const mod_session *session);
+
+MOD_API void mod_session_set_profiling(mod_session *session, int32_t enabled);
+MOD_API const mod_launch_profile *
+mod_session_profile(const mod_session *session, size_t *count);
+
+/* NOLINTEND */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* MOD_RUNTIME_H */

@@ -1,0 +1,98 @@
+//===- Cpu.h - What the CPU's emitters share --------------------*- C++ -*-===//
+
+#ifndef MOD_LIB_CODEGEN_CPU_CPU_H
+#define MOD_LIB_CODEGEN_CPU_CPU_H
+
+#include "../Common/Regions.h"
+
+namespace mod::codegen::cpu {
+
+/// A tile of accumulators that nearly fills the vector registers.
+struct TileShape {
+  int64_t rows, vectors;
+};
+
+struct Isa {
+  llvm::StringLiteral name, level;
+  /// Floats in a vector.
+  int64_t lanes;
+  TileShape matmul, attention;
+
+  int64_t getPanelWidth() const { return matmul.vectors * lanes; }
+};
+
+/// Matmul's inner loop takes this many steps at a time.
+inline constexpr int64_t depthUnroll = 4;
+
+/// The body of a function that a kernel is being emitted into.
+class Function : public Regions {
+public:
+  Function(Emitter &e, const Isa &isa, mlir::func::FuncOp kernel,
+           ArrayRef<Val> arguments, Val scratch = {})
+      : Regions(e, kernel, arguments), isa(isa), scratch(scratch) {}
+
+  /// Sets aside aligned memory of this thread's. Only the last may be of a
+  /// size that is not constant.
+  Memory allocate(mlir::Type element, const Dim &count);
+  Memory allocateFloats(const Dim &count) {
+    return allocate(e.getF32Type(), count);
+  }
+
+  /// Copies `count` elements of `region`, whose last argument counts from
+  /// `start`, and fills the last vector with zeros.
+  void copyRow(mlir::Region &region, SmallVector<Lanes> leading, Val start,
+               Val count, Memory to);
+
+  using Regions::e;
+  const Isa &isa;
+  Dim scratchBytes;
+
+private:
+  Val emit(kernel::ReduceOp op) override;
+  void emit(kernel::SweepOp op) override;
+
+  Val scratch;
+};
+
+/// One kind of kernel, as work items that threads take in ranges.
+class Kernel {
+public:
+  virtual ~Kernel() = default;
+  virtual Val countItems(Function &f) = 0;
+  /// Emits the items in [begin, end), and returns the work that they did.
+  virtual Val run(Function &f, Val begin, Val end) = 0;
+
+  /// As runtime::CpuKernel::Geometry.
+  Dim serialItems = 1, grain = 1;
+};
+
+std::unique_ptr<Kernel> createKernel(kernel::RowsOp op);
+std::unique_ptr<Kernel> createKernel(kernel::MatMulOp op);
+std::unique_ptr<Kernel> createKernel(kernel::AttentionOp op);
+std::unique_ptr<Kernel> createKernel(kernel::SelectOp op);
+
+/// Rows of vectors in registers.
+class Tile {
+public:
+  Tile(TileShape shape, Vals values)
+      : shape(shape), values(std::move(values)) {}
+  static Tile zeros(Function &f, TileShape shape);
+  static Tile load(Function &f, TileShape shape, Memory from, int64_t stride);
+  void store(Memory to, int64_t stride) const;
+
+  /// Adds the outer product of a column of scalars, `stride` apart, and a row.
+  void addProduct(Memory column, int64_t stride, Memory row);
+  /// Multiplies every row by `factors`.
+  void scale(ArrayRef<Val> factors);
+
+  TileShape shape;
+  Vals values;
+};
+
+/// Transposes a matrix whose sides are multiples of the vector's.
+void transpose(Function &f, Memory from, int64_t rows, int64_t columns,
+               Memory to);
+
+} // namespace mod::codegen::cpu
+
+#endif // MOD_LIB_CODEGEN_CPU_CPU_H

@@ -1,0 +1,109 @@
+//===- Compile.cpp - The stages of compiling a model ----------------------===//
+
+#include "Library.h"
+#include "mlir/IR/Verifier.h"
+#include "mod/Dialect/NN/Model.h"
+#include "mod/Support/Files.h"
+#include "llvm/IR/Module.h"
+#include "llvm/Support/Path.h"
+
+using namespace mod;
+using mlir::func::FuncOp;
+
+std::unique_ptr<Backend> mod::createBackend(mlir::ModuleOp module,
+                                            const CompileOptions &options) {
+  require(options.target == "cpu", "option '--target': expected cpu, got '",
+          options.target, "'");
+  require(options.precision.value_or(Precision::F32) == Precision::F32,
+          "option '--precision': the CPU computes products in f32 only");
+  return createCpuBackend(options.cpu);
+}
+
+static void writeLibrary(FuncOp model, const Backend &backend,
+                         const Geometries &geometries, llvm::Module &code,
+                         StringRef output, OutputFiles &files) {
+  require(OutputFiles::isRegular(output), "cannot write a library to ", output,
+          ": expected a file");
+  llvm::SmallString<128> headerPath(output);
+  llvm::sys::path::replace_extension(headerPath, "h");
+  require(headerPath != output, "cannot write a library to ", output,
+          ": that is its header's name");
+
+  WeightsLayout weights =
+      writeWeights(model, files.open(getWeightsPath(output)));
+  runtime::Program program = buildProgram(model, geometries, weights);
+  program.target = backend.getTarget();
+  std::string object =
+      generateCode(code, backend.getMachine(), /*asText=*/false);
+  files.open(headerPath) << buildHeader(program, output);
+  files.open(output) << linkLibrary(program, object, output);
+}
+
+/// Runs the stages up to that of `options`, and writes what the last one made.
+static void runStages(Workbench &bench, mlir::ModuleOp module,
+                      const CompileOptions &options, StringRef output,
+                      OutputFiles &files) {
+  auto stopsAt = [&](Stage stage, auto &&result) {
+    if (options.stage == stage)
+      files.open(output) << result << "\n";
+    return options.stage == stage;
+  };
+  std::unique_ptr<Backend> backend = createBackend(module, options);
+  require(options.stage != Stage::Ptx || backend->isGpu(),
+          "option '--emit': ptx needs --target=sm_80");
+  if (stopsAt(Stage::NN, module))
+    return;
+  if (options.stage == Stage::Library)
+    bench.check(diagnose(module.getLoc(), [&] {
+      module.walk([](nn::WeightOp w) { nn::getData(w); });
+    }));
+
+  mlir::PassManager passes(&bench.context);
+  buildKernelPipeline(passes, backend->getLayout());
+  bench.check(passes.run(module));
+  if (stopsAt(Stage::Kernel, module))
+    return;
+
+  FuncOp model;
+  Geometries geometries;
+  mlir::OwningOpRef<mlir::ModuleOp> emitted =
+      mlir::ModuleOp::create(module.getLoc());
+  for (FuncOp function : module.getOps<FuncOp>()) {
+    if (function.isPublic())
+      model = function;
+    else
+      geometries[function.getName()] = backend->emit(function, *emitted);
+  }
+  bench.check(mlir::verify(*emitted));
+  if (stopsAt(Stage::Vector, *emitted))
+    return;
+
+  llvm::LLVMContext context;
+  std::unique_ptr<llvm::Module> code = backend->translate(*emitted, context);
+  if (stopsAt(Stage::LLVM, *code))
+    return;
+  if (options.stage != Stage::Library)
+    files.open(output) << generateCode(*code, backend->getMachine(),
+                                       /*asText=*/true);
+  else
+    writeLibrary(model, *backend, geometries, *code, output, files);
+}
+
+void mod::compileModule(Workbench &bench, mlir::ModuleOp module,
+                        const CompileOptions &options, StringRef output) {
+  // Only the model is compiled; any other function would be taken for a kernel.
+  for (FuncOp function : llvm::to_vector(module.getOps<FuncOp>()))
+    if (!function.isPublic())
+      function.erase();
+  OutputFiles files;
+  runStages(bench, module, options, output, files);
+  files.commit();
+}
+
+void mod::compile(StringRef input, const CompileOptions &options,
+                  StringRef output) {
+  require(!llvm::sys::fs::equivalent(input, output), "the output ", output,
+          " would replace the input");
+  Workbench bench;
+  compileModule(bench, *bench.load(input), options, output);
+}

@@ -1,0 +1,157 @@
+//===- Link.cpp - Linking a library, and its header -----------------------===//
+
+#include "Library.h"
+#include "lld/Common/Driver.h"
+#include "mod/Support/Files.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/Module.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Target/TargetMachine.h"
+
+#include <link.h>
+
+LLD_HAS_DRIVER(elf)
+
+// Defined in Embedded.s.
+extern "C" const char modRuntimeArchiveBegin[], modRuntimeArchiveEnd[];
+extern "C" const char modRuntimeHeaderBegin[], modRuntimeHeaderEnd[];
+
+using namespace mod;
+namespace fs = llvm::sys::fs;
+namespace path = llvm::sys::path;
+
+/// The name of the library's own function, F_program.
+static std::string getEntryName(StringRef library) {
+  std::string name = toText(path::stem(library), "_program");
+  std::ranges::replace_if(name, std::not_fn(llvm::isAlnum), '_');
+  return llvm::isDigit(name[0]) || name == "mod_program" ? "_" + name : name;
+}
+
+/// An object file that holds the runtime::Library, and returns its address.
+static std::string buildTableObject(runtime::Program &program, bool hasKernels,
+                                    StringRef library) {
+  llvm::LLVMContext context;
+  llvm::Module module("program", context);
+  std::unique_ptr<llvm::TargetMachine> machine =
+      createMachine(hostTriple, "x86-64", "");
+  module.setTargetTriple(machine->getTargetTriple());
+  module.setDataLayout(machine->createDataLayout());
+  llvm::IRBuilder<> builder(context);
+  auto define = [&](llvm::Constant *value) {
+    return new llvm::GlobalVariable(module, value->getType(),
+                                    /*isConstant=*/true,
+                                    llvm::GlobalValue::PrivateLinkage, value);
+  };
+  auto declare = [&](StringRef name) {
+    return llvm::cast<llvm::Function>(
+        module.getOrInsertFunction(name, builder.getPtrTy()).getCallee());
+  };
+
+  SmallVector<llvm::Constant *> functions;
+  if (hasKernels)
+    for (const std::string &name : program.kernels)
+      functions.append({declare(getCountFunctionName(name)), declare(name)});
+  std::string bytes;
+  runtime::serialize(program, bytes);
+  llvm::Constant *table = define(llvm::ConstantStruct::getAnon(
+      {builder.getInt64(runtime::Library::currentVersion),
+       define(llvm::ConstantDataArray::getString(context, bytes)),
+       define(llvm::ConstantStruct::getAnon(context, functions))}));
+  for (const std::string &name :
+       std::set<std::string>{"mod_get_program", getEntryName(library)}) {
+    builder.SetInsertPoint(
+        llvm::BasicBlock::Create(context, "", declare(name)));
+    builder.CreateRet(table);
+  }
+  return generateCode(module, *machine, /*asText=*/false);
+}
+
+/// The system's libraries, found where this process loaded them, so that
+/// compiling needs no development packages.
+static std::vector<std::string> findSystemLibraries() {
+  std::vector<std::string> found;
+  dl_iterate_phdr(
+      [](dl_phdr_info *info, size_t, void *list) {
+        StringRef stem = path::filename(info->dlpi_name).split(".so").first;
+        if (llvm::is_contained(
+                {"libstdc++", "libm", "libgcc_s", "libc", "ld-linux-x86-64"},
+                stem))
+          static_cast<std::vector<std::string> *>(list)->emplace_back(
+              info->dlpi_name);
+        return 0;
+      },
+      &found);
+  return found;
+}
+
+std::string mod::linkLibrary(runtime::Program &program, StringRef kernelObject,
+                             StringRef library) {
+  llvm::SmallString<128> folder;
+  std::error_code error = fs::createUniqueDirectory("mod-link", folder);
+  require(!error, "cannot create a temporary folder: ", error.message());
+  llvm::scope_exit cleanUp(
+      [&] { std::ignore = fs::remove_directories(folder); });
+
+  std::string output = toText(folder, "/library.so");
+  std::vector<std::string> arguments = {"ld.lld",
+                                        "-shared",
+                                        "-Bsymbolic",
+                                        "--no-undefined",
+                                        "--gc-sections",
+                                        "--eh-frame-hdr",
+                                        "--as-needed",
+                                        "--whole-archive",
+                                        "--threads=1",
+                                        "-soname",
+                                        path::filename(library).str(),
+                                        "-o",
+                                        output};
+  OutputFiles inputs;
+  auto add = [&](StringRef name, StringRef contents) {
+    inputs.open(arguments.emplace_back(toText(folder, "/", name))) << contents;
+  };
+  add("program.o", buildTableObject(program, !kernelObject.empty(), library));
+  add("runtime.a", StringRef(modRuntimeArchiveBegin,
+                             modRuntimeArchiveEnd - modRuntimeArchiveBegin));
+  if (!kernelObject.empty())
+    add("kernels.o", kernelObject);
+  inputs.commit();
+  llvm::append_range(arguments, findSystemLibraries());
+
+  std::string log;
+  llvm::raw_string_ostream stream(log);
+  lld::Result result = lld::lldMain(
+      llvm::map_to_vector(arguments, [](auto &a) { return a.c_str(); }), stream,
+      stream, {{lld::Gnu, &lld::elf::link}});
+  require(result.retCode == 0, "cannot link ", library, ": ", log);
+  return readFile(output)->getBuffer().str();
+}
+
+std::string mod::buildHeader(const runtime::Program &program,
+                             StringRef library) {
+  std::string header;
+  llvm::raw_string_ostream os(header);
+  os << "/* Written by mod-compile " MOD_VERSION ", for " << program.target
+     << ".\n *\n";
+  for (auto [role, tensors] :
+       {std::pair("input ", &program.inputs), {"output", &program.outputs}}) {
+    for (const runtime::Tensor &tensor : *tensors) {
+      auto dims =
+          llvm::map_to_vector(tensor.shape, [](auto &dim) { return dim.text; });
+      std::string line =
+          toText(tensor.name, ": ", getInfo(DType(tensor.dtype)).mlirName, " [",
+                 llvm::join(dims, ", "), "]");
+      // A name must not end this comment.
+      std::ranges::replace_if(
+          line, [](char c) { return c == '/' || !llvm::isPrint(c); }, '_');
+      os << " * " << role << " " << line << "\n";
+    }
+  }
+  os << " */\n\n"
+     << StringRef(modRuntimeHeaderBegin,
+                  modRuntimeHeaderEnd - modRuntimeHeaderBegin)
+     << "\n#ifdef __cplusplus\nextern \"C\"\n#endif\nconst mod_program *"
+     << getEntryName(library) << "(void);\n";
+  return header;
+}

@@ -1,0 +1,154 @@
+//===- Program.cpp - The table that the runtime walks ---------------------===//
+
+#include "Library.h"
+#include "mod/Dialect/NN/Model.h"
+
+using namespace mod;
+using runtime::Argument;
+using runtime::Size;
+using runtime::SizeId;
+
+namespace {
+class ProgramBuilder {
+public:
+  ProgramBuilder(mlir::func::FuncOp model, const WeightsLayout &weights)
+      : model(model), weights(weights) {}
+  runtime::Program build(const Geometries &geometries);
+
+private:
+  SizeId add(Size::Op op, int64_t a, int64_t b = 0);
+  SizeId add(const Dim &dim);
+  SizeId add(const Atom *atom);
+  void addPorts();
+  Argument getArgument(mlir::Value value);
+  runtime::Launch getLaunch(mlir::func::CallOp call,
+                            const Geometries &geometries);
+
+  mlir::func::FuncOp model;
+  const WeightsLayout &weights;
+  runtime::Program program;
+  std::map<std::tuple<Size::Op, int64_t, int64_t>, SizeId> steps;
+  llvm::DenseMap<const Atom *, SizeId> symbols;
+};
+} // namespace
+
+SizeId ProgramBuilder::add(Size::Op op, int64_t a, int64_t b) {
+  auto [entry, isNew] = steps.try_emplace({op, a, b}, program.sizes.size());
+  if (isNew)
+    program.sizes.push_back({op, a, b});
+  return entry->second;
+}
+
+SizeId ProgramBuilder::add(const Atom *atom) {
+  if (atom->kind == Atom::Symbol) {
+    require(symbols.contains(atom), "no input has the dimension ", Dim(atom));
+    return symbols[atom];
+  }
+  static constexpr Size::Op ops[] = {Size::Input, Size::FloorDiv, Size::Mod,
+                                     Size::Min, Size::Max};
+  SizeId lhs = add(atom->lhs);
+  return add(ops[atom->kind], lhs, add(atom->rhs));
+}
+
+SizeId ProgramBuilder::add(const Dim &dim) {
+  std::optional<SizeId> sum;
+  for (const Dim::Term &term : dim.getTerms()) {
+    SizeId value = add(Size::Constant, term.coefficient);
+    for (const Atom *atom : term.atoms)
+      value = add(Size::Mul, value, add(atom));
+    sum = sum ? add(Size::Add, *sum, value) : value;
+  }
+  return sum ? *sum : add(Size::Constant, 0);
+}
+
+void ProgramBuilder::addPorts() {
+  auto getType = [&](unsigned i) {
+    return model.getArgAttrOfType<mlir::TypeAttr>(i, kernel::tensorAttr)
+        .getValue();
+  };
+  auto isOutput = [&](unsigned i) {
+    return bool(model.getArgAttr(i, kernel::outputAttr));
+  };
+  for (unsigned i = 0; i < model.getNumArguments() && !isOutput(i); ++i)
+    for (auto [axis, dim] : llvm::enumerate(nn::getShape(getType(i))))
+      if (const Atom *symbol = dim.getSymbol();
+          symbol && !symbols.contains(symbol))
+        symbols[symbol] = add(Size::Input, i, int64_t(axis));
+  for (unsigned i = 0; i < model.getNumArguments(); ++i) {
+    runtime::Tensor tensor{
+        nn::getInputName(model, i),
+        int64_t(getDType(mlir::getElementTypeOrSelf(getType(i))))};
+    for (const Dim &dim : nn::getShape(getType(i)))
+      tensor.shape.push_back({add(dim), dim.str()});
+    (isOutput(i) ? program.outputs : program.inputs).push_back(tensor);
+  }
+}
+
+Argument ProgramBuilder::getArgument(mlir::Value value) {
+  if (auto port = llvm::dyn_cast<mlir::BlockArgument>(value)) {
+    int64_t number = port.getArgNumber(), inputs = std::ssize(program.inputs);
+    return number < inputs ? Argument{Argument::Input, number}
+                           : Argument{Argument::Output, number - inputs};
+  }
+  if (auto size = value.getDefiningOp<kernel::SizeOp>())
+    return {Argument::Size, add(size.getValue().getValue()[0])};
+  if (auto buffer = value.getDefiningOp<kernel::AllocOp>())
+    return {Argument::Workspace, add(buffer.getOffsetAttr().getValue()[0])};
+  if (value.getDefiningOp<kernel::StatusOp>())
+    return {Argument::Status, 0};
+  return {Argument::Weight, weights.offsets.at(value)};
+}
+
+runtime::Launch ProgramBuilder::getLaunch(mlir::func::CallOp call,
+                                          const Geometries &geometries) {
+  const auto *entry = geometries.find(call.getCallee());
+  auto node = call.getLoc()->findInstanceOf<mlir::NameLoc>();
+  runtime::Launch launch{entry - geometries.begin(),
+                         node ? node.getName().str() : ""};
+  llvm::DenseMap<const Atom *, Dim> sizes;
+  for (auto [i, operand] : llvm::enumerate(call.getOperands())) {
+    launch.arguments.push_back(getArgument(operand));
+    if (auto size = operand.getDefiningOp<kernel::SizeOp>())
+      sizes[getArgumentSymbol(i).getSymbol()] = size.getValue().getValue()[0];
+  }
+  for (const Dim &dim : entry->second)
+    launch.geometry.push_back(
+        add(dim.substitute([&](const Atom *s) { return sizes.at(s); })));
+  return launch;
+}
+
+/// `slack >= 0`, as people would write it: sequence <= 1024.
+static std::string describeAssumption(const Dim &slack) {
+  Dim less;
+  for (const Dim::Term &term : slack.getTerms()) {
+    Dim value = -term.coefficient;
+    for (const Atom *atom : term.atoms)
+      value = value * Dim(atom);
+    less = term.coefficient < 0 ? less + value : less;
+  }
+  return toText(less, " <= ", slack + less);
+}
+
+runtime::Program ProgramBuilder::build(const Geometries &geometries) {
+  addPorts();
+  for (const Dim &slack : nn::getAssumptions(model))
+    program.assumptions.push_back({add(slack), describeAssumption(slack)});
+  if (auto checks = model->getAttrOfType<mlir::ArrayAttr>(kernel::checksAttr))
+    for (StringRef check : checks.getAsValueRange<mlir::StringAttr>())
+      program.checks.push_back(check.str());
+  program.workspace = add(
+      model->getAttrOfType<nn::DimsAttr>(kernel::workspaceAttr).getValue()[0]);
+  program.weightsHash = weights.hash;
+  program.weightsBytes = weights.bytes;
+  for (StringRef name : geometries.keys())
+    program.kernels.push_back(name.str());
+  for (mlir::func::CallOp call : model.getOps<mlir::func::CallOp>())
+    program.launches.push_back(getLaunch(call, geometries));
+  return program;
+}
+
+runtime::Program mod::buildProgram(mlir::func::FuncOp model,
+                                   const Geometries &geometries,
+                                   const WeightsLayout &weights) {
+  return ProgramBuilder(model, weights).build(geometries);
+}

@@ -1,0 +1,66 @@
+//===- Tool.cpp - What the tools' mains share -----------------------------===//
+
+#include "mod/Pipelines/Tool.h"
+
+#include "llvm/Support/InitLLVM.h"
+
+#include <csignal>
+
+using namespace mod;
+namespace cl = llvm::cl;
+
+int mod::runTool(int argc, char **argv, StringRef overview,
+                 cl::OptionCategory *category, function_ref<bool()> body) {
+  llvm::InitLLVM init(argc, argv, /*InstallPipeSignalExitHandler=*/false);
+  // A closed pipe or a full quota then fails a write, which is reported.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  cl::SetVersionPrinter(
+      [](llvm::raw_ostream &os) { os << "mod-mlir " MOD_VERSION "\n"; });
+  if (category)
+    cl::HideUnrelatedOptions(*category);
+  try {
+    std::string complaint;
+    llvm::raw_string_ostream complaints(complaint);
+    bool parsed =
+        cl::ParseCommandLineOptions(argc, argv, overview, &complaints);
+    require(parsed, complaint.empty() ? "an option is not valid; see --help"
+                                      : StringRef(complaint).rtrim());
+    return body() ? 0 : 1;
+  } catch (const std::bad_alloc &) {
+    llvm::errs() << "error: out of memory\n";
+  } catch (const std::exception &error) {
+    llvm::errs() << "error: " << error.what() << "\n";
+  }
+  return 1;
+}
+
+TargetFlags::TargetFlags(cl::OptionCategory &category)
+    : target("target", cl::desc("cpu (the default) or sm_80"), cl::init("cpu"),
+             cl::cat(category)),
+      cpu("cpu",
+          cl::desc("native (the default), avx2, avx512, or a processor such as "
+                   "znver4"),
+          cl::init("native"), cl::cat(category)),
+      precision(
+          "precision",
+          cl::desc("Of the matrix products; by default the model's own"),
+          cl::values(
+              clEnumValN(Precision::F32, "f32", "Single precision"),
+              clEnumValN(Precision::TF32, "tf32",
+                         "10 bits of mantissa, on a GPU"),
+              clEnumValN(Precision::BF16, "bf16",
+                         "7 bits of mantissa, on a GPU"),
+              clEnumValN(Precision::F16, "f16", "Half precision, on a GPU")),
+          cl::cat(category)) {}
+
+bool TargetFlags::anyGiven() const {
+  return target.getNumOccurrences() || cpu.getNumOccurrences() ||
+         precision.getNumOccurrences();
+}
+
+CompileOptions TargetFlags::getOptions() const {
+  return {target, cpu,
+          precision.getNumOccurrences() ? std::optional(precision.getValue())
+                                        : std::nullopt};
+}

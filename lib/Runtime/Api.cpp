@@ -1,0 +1,113 @@
+//===- Api.cpp - The C API ------------------------------------------------===//
+
+#include "Session.h"
+
+#include <cstdio>
+#include <dlfcn.h>
+
+using namespace mod::runtime;
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct mod_model : Model {
+  using Model::Model;
+};
+struct mod_session : Session {
+  using Session::Session;
+};
+// NOLINTEND(readability-identifier-naming)
+
+static constexpr int32_t mostThreads = 1024;
+static thread_local char lastError[1024];
+
+/// Runs `action` unless a pointer that it needs is null, and reports what it
+/// throws.
+template <typename Action>
+static mod_status guard(bool hasArguments, Action action) {
+  auto report = [](mod_status status, const char *message) {
+    std::snprintf(lastError, sizeof lastError, "%s", message);
+    return status;
+  };
+  if (!hasArguments)
+    return report(MOD_INVALID_ARGUMENT, "an argument is null");
+  try {
+    action();
+    return MOD_OK;
+  } catch (const Failure &failure) {
+    return report(failure.status, failure.message.c_str());
+  } catch (const std::exception &error) { // No memory, or no more threads.
+    return report(MOD_OUT_OF_MEMORY, error.what());
+  }
+}
+
+static std::string getDefaultWeightsPath(const mod_program *program) {
+  Dl_info info;
+  if (!dladdr(program, &info))
+    fail(MOD_BAD_WEIGHTS,
+         "cannot find the library's path; pass its weights' path");
+  return std::string(info.dli_fname) + ".weights";
+}
+
+template <typename T>
+static const T *expose(const std::vector<T> &array, size_t *count) {
+  *count = array.size();
+  return array.data();
+}
+
+int32_t mod_api_version() { return MOD_API_VERSION; }
+
+const char *mod_last_error() { return lastError; }
+
+mod_status mod_model_load(const mod_program *program, const char *path,
+                          mod_model **model) {
+  return guard(program && model, [&] {
+    *model = new mod_model(*reinterpret_cast<const Library *>(program),
+                           path ? path : getDefaultWeightsPath(program));
+  });
+}
+
+void mod_model_free(mod_model *model) { delete model; }
+
+const mod_port *mod_model_inputs(const mod_model *model, size_t *count) {
+  return expose(model->inputs, count);
+}
+
+const mod_port *mod_model_outputs(const mod_model *model, size_t *count) {
+  return expose(model->outputs, count);
+}
+
+mod_status mod_session_create(const mod_model *model, int32_t threads,
+                              mod_session **session) {
+  return guard(model && session, [&] {
+    if (threads < 0 || threads > mostThreads)
+      fail(MOD_INVALID_ARGUMENT, "expected 0 to ", mostThreads,
+           " threads, got ", threads);
+    *session = new mod_session(*model, threads);
+  });
+}
+
+void mod_session_free(mod_session *session) { delete session; }
+
+mod_status mod_session_output_shape(mod_session *session,
+                                    const mod_tensor *inputs, size_t output,
+                                    int64_t *shape) {
+  return guard(session,
+               [&] { session->getOutputShape(inputs, output, shape); });
+}
+
+mod_status mod_session_run(mod_session *session, const mod_tensor *inputs,
+                           const mod_tensor *outputs) {
+  return guard(session, [&] { session->run(inputs, outputs); });
+}
+
+size_t mod_session_workspace_bytes(const mod_session *session) {
+  return session->executor->getWorkspaceBytes();
+}
+
+void mod_session_set_profiling(mod_session *session, int32_t enabled) {
+  guard(session, [&] { session->setProfiling(enabled); });
+}
+
+const mod_launch_profile *mod_session_profile(const mod_session *session,
+                                              size_t *count) {
+  return expose(session->profile, count);
+}

@@ -1,0 +1,137 @@
+//===- Cpu.cpp - Running launches on the CPU ------------------------------===//
+
+#include "Model.h"
+#include "ThreadPool.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cpuid.h>
+
+using namespace mod::runtime;
+
+namespace {
+class CpuExecutor final : public Executor {
+public:
+  CpuExecutor(const Model &model, int threads) : model(model), pool(threads) {}
+  uint64_t run(const Run &run) override;
+  size_t getWorkspaceBytes() const override {
+    return workspace.size() + scratch.size();
+  }
+
+private:
+  int64_t resolve(const Argument &argument, const Run &run);
+  int64_t launch(const Launch &launch, const Run &run);
+
+  const Model &model;
+  ThreadPool pool;
+  Pages workspace, scratch;
+  size_t scratchPerThread = 0;
+  std::vector<int64_t> arguments;
+  uint64_t status = 0;
+};
+
+struct Cpu final : Device {
+  explicit Cpu(const Model &model) : model(model) {}
+  std::unique_ptr<Executor> createExecutor(int threads) const override {
+    return std::make_unique<CpuExecutor>(model, threads);
+  }
+  const Model &model;
+};
+} // namespace
+
+int64_t CpuExecutor::resolve(const Argument &argument, const Run &run) {
+  auto address = [](const void *pointer) {
+    return reinterpret_cast<int64_t>(pointer);
+  };
+  switch (argument.kind) {
+  case Argument::Size:
+    return run.sizes[argument.value];
+  case Argument::Workspace:
+    return address(workspace.data()) + run.sizes[argument.value];
+  case Argument::Weight:
+    return address(model.weights.data()) + argument.value;
+  case Argument::Input:
+    return address(run.inputs[argument.value].data);
+  case Argument::Output:
+    return address(run.outputs[argument.value].data);
+  case Argument::Status:
+    return address(&status);
+  }
+  return 0;
+}
+
+int64_t CpuExecutor::launch(const Launch &launch, const Run &run) {
+  arguments.clear();
+  for (const Argument &argument : launch.arguments)
+    arguments.push_back(resolve(argument, run));
+  const CpuKernel &kernel = model.library.kernels[launch.kernel];
+  int64_t items = kernel.countItems(arguments.data());
+  int64_t grain = run.sizes[launch.geometry[CpuKernel::Grain]];
+  if (items <= run.sizes[launch.geometry[CpuKernel::SerialItems]])
+    return kernel.run(arguments.data(), 0, items, scratch.data());
+
+  std::atomic<int64_t> work = 0;
+  pool.forRanges(items, grain, [&](int thread, int64_t begin, int64_t end) {
+    work += kernel.run(arguments.data(), begin, end,
+                       scratch.data() + thread * scratchPerThread);
+  });
+  return work;
+}
+
+uint64_t CpuExecutor::run(const Run &run) {
+  for (std::span<const mod_tensor> tensors : {run.inputs, run.outputs})
+    if (std::ranges::any_of(tensors,
+                            [](auto &t) { return t.memory != MOD_HOST; }))
+      fail(MOD_INVALID_ARGUMENT,
+           "a library for the CPU takes only host tensors");
+  const std::vector<Launch> &launches = model.program.launches;
+  constexpr size_t page = 4096;
+  scratchPerThread = page;
+  for (const Launch &launch : launches)
+    scratchPerThread = std::max(
+        scratchPerThread,
+        (run.sizes[launch.geometry[CpuKernel::ScratchBytes]] / page + 1) *
+            page);
+  workspace.reserve(run.sizes[model.program.workspace]);
+  scratch.reserve(scratchPerThread * pool.size());
+
+  using Clock = std::chrono::steady_clock;
+  status = 0;
+  for (size_t i = 0; i < launches.size() && !status; ++i) {
+    Clock::time_point start = Clock::now();
+    int64_t work = launch(launches[i], run);
+    if (run.profile.empty())
+      continue;
+    run.profile[i].seconds +=
+        std::chrono::duration<double>(Clock::now() - start).count();
+    run.profile[i].work += work;
+  }
+  return status;
+}
+
+/// Whether both the processor and the operating system support `target`.
+static bool isSupported(const std::string &target) {
+  auto hasAll = [](unsigned word, unsigned bits) {
+    return (word & bits) == bits;
+  };
+  unsigned a = 0, b = 0, c = 0, d = 0, savedState = 0;
+  if (!__get_cpuid(1, &a, &b, &c, &d) ||
+      !hasAll(c, bit_OSXSAVE | bit_FMA | bit_F16C) ||
+      !__get_cpuid_count(7, 0, &a, &b, &c, &d) ||
+      !hasAll(b, bit_AVX2 | bit_BMI2))
+    return false;
+  asm("xgetbv" : "=a"(savedState), "=d"(d) : "c"(0));
+  constexpr unsigned ymmState = 0x06, zmmState = 0xe6;
+  if (target == "avx2")
+    return hasAll(savedState, ymmState);
+  return hasAll(savedState, zmmState) &&
+         hasAll(b, bit_AVX512F | bit_AVX512DQ | bit_AVX512CD | bit_AVX512BW |
+                       bit_AVX512VL);
+}
+
+std::unique_ptr<Device> mod::runtime::openCpu(const Model &model) {
+  if (!isSupported(model.program.target))
+    fail(MOD_UNSUPPORTED_DEVICE, "the library needs ", model.program.target,
+         ", which this processor lacks; compile it with another --cpu");
+  return std::make_unique<Cpu>(model);
+}

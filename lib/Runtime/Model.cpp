@@ -1,0 +1,46 @@
+//===- Model.cpp - A program and its weights ------------------------------===//
+
+#include "Model.h"
+
+using namespace mod::runtime;
+
+Model::Model(const Library &library, const std::string &weightsPath)
+    : library(library), weights(weightsPath) {
+  if (library.version != Library::currentVersion)
+    fail(MOD_INVALID_ARGUMENT,
+         "the libraries in this process come from different "
+         "releases; load each with dlopen and RTLD_LOCAL");
+  const char *bytes = library.program;
+  deserialize(program, bytes);
+  checkWeights(weightsPath);
+  inputs = describe(program.inputs);
+  outputs = describe(program.outputs);
+  device = openCpu(*this);
+}
+
+void Model::checkWeights(const std::string &path) const {
+  WeightsHeader expected, found;
+  if (weights.size() < sizeof found ||
+      std::memcmp(weights.data(), expected.magic, sizeof expected.magic) != 0)
+    fail(MOD_BAD_WEIGHTS, path, " is not a library's weights file");
+  std::memcpy(&found, weights.data(), sizeof found);
+  if (found.version != expected.version || found.hash != program.weightsHash)
+    fail(MOD_BAD_WEIGHTS, path, " belongs to another library");
+  if (int64_t(weights.size()) != program.weightsBytes)
+    fail(MOD_BAD_WEIGHTS, path, " is damaged: expected ", program.weightsBytes,
+         " bytes, got ", weights.size());
+}
+
+std::vector<mod_port> Model::describe(const std::vector<Tensor> &tensors) {
+  std::vector<mod_port> ports;
+  for (const Tensor &tensor : tensors) {
+    std::vector<int64_t> &shape = shapes.emplace_back();
+    for (const NamedSize &dim : tensor.shape) {
+      const Size &size = program.sizes[dim.size];
+      shape.push_back(size.op == Size::Constant ? size.a : -1);
+    }
+    ports.push_back({tensor.name.c_str(), mod_dtype(tensor.dtype),
+                     int32_t(shape.size()), shape.data()});
+  }
+  return ports;
+}

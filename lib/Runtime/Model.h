@@ -1,0 +1,62 @@
+//===- Model.h - A program and its weights ----------------------*- C++ -*-===//
+
+#ifndef MOD_LIB_RUNTIME_MODEL_H
+#define MOD_LIB_RUNTIME_MODEL_H
+
+#include "Failure.h"
+#include "Pages.h"
+#include "mod/Runtime/Program.h"
+
+#include <list>
+#include <memory>
+#include <span>
+
+namespace mod::runtime {
+
+/// One run, as a device sees it. The tensors have been checked.
+struct Run {
+  std::span<const int64_t> sizes;
+  std::span<const mod_tensor> inputs, outputs;
+  /// One entry per launch to add to, or none.
+  std::span<mod_launch_profile> profile;
+};
+
+/// A session's state on a device.
+class Executor {
+public:
+  virtual ~Executor() = default;
+  /// Runs every launch, and returns the status word.
+  virtual uint64_t run(const Run &run) = 0;
+  virtual size_t getWorkspaceBytes() const = 0;
+};
+
+/// A model's state on a device, which its sessions share.
+class Device {
+public:
+  virtual ~Device() = default;
+  virtual std::unique_ptr<Executor> createExecutor(int threads) const = 0;
+};
+
+class Model {
+public:
+  Model(const Library &library, const std::string &weightsPath);
+
+  const Library &library;
+  Program program;
+  Pages weights;
+  std::vector<mod_port> inputs, outputs;
+  std::unique_ptr<Device> device;
+
+private:
+  void checkWeights(const std::string &path) const;
+  std::vector<mod_port> describe(const std::vector<Tensor> &tensors);
+
+  std::list<std::vector<int64_t>> shapes;
+};
+
+/// Throws if this machine cannot run the model.
+std::unique_ptr<Device> openCpu(const Model &model);
+
+} // namespace mod::runtime
+
+#endif // MOD_LIB_RUNTIME_MODEL_H

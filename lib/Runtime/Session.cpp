@@ -1,0 +1,147 @@
+//===- Session.cpp - Checking and sizing a run ----------------------------===//
+
+#include "Session.h"
+
+#include <algorithm>
+
+using namespace mod::runtime;
+
+static std::string getName(int64_t dtype) {
+  static constexpr const char *names[] = {
+      "",     "f32", "u8",  "i8", "", "i16", "i32", "i64", "",
+      "bool", "f16", "f64", "",   "", "",    "",    "bf16"};
+  bool known = 0 <= dtype && dtype < std::ssize(names) && *names[dtype];
+  return known ? names[dtype] : "type " + std::to_string(dtype);
+}
+
+template <typename Range, typename Print>
+static std::string printShape(const Range &dims, Print print) {
+  std::string text;
+  for (const auto &dim : dims)
+    text += (text.empty() ? "" : ", ") + print(dim);
+  return "[" + text + "]";
+}
+
+static std::string printShape(const mod_tensor &tensor) {
+  return printShape(
+      std::span(tensor.shape, tensor.shape ? std::max(tensor.rank, 0) : 0),
+      [](int64_t size) { return std::to_string(size); });
+}
+
+static void checkType(const char *role, const Tensor &expected,
+                      const mod_tensor &found) {
+  if (found.dtype != expected.dtype)
+    fail(MOD_INVALID_ARGUMENT, role, " '", expected.name, "': expected ",
+         getName(expected.dtype), ", got ", getName(found.dtype));
+  if (found.rank != std::ssize(expected.shape) ||
+      (found.rank && !found.shape) ||
+      std::any_of(found.shape, found.shape + found.rank,
+                  [](int64_t size) { return size < 0; }))
+    fail(MOD_INVALID_ARGUMENT, role, " '", expected.name, "': expected shape ",
+         printShape(expected.shape, [](auto &dim) { return dim.text; }),
+         ", got ", printShape(found));
+}
+
+static int64_t apply(Size::Op op, int64_t a, int64_t b) {
+  int64_t result = 0;
+  if ((op == Size::Add && __builtin_add_overflow(a, b, &result)) ||
+      (op == Size::Mul && __builtin_mul_overflow(a, b, &result)))
+    fail(MOD_INVALID_ARGUMENT, "the inputs are too large");
+  if (op == Size::Min || op == Size::Max)
+    return op == Size::Min ? std::min(a, b) : std::max(a, b);
+  if ((op == Size::FloorDiv || op == Size::Mod) && b > 0) {
+    int64_t quotient = a / b - (a % b < 0);
+    return op == Size::Mod ? a - quotient * b : quotient;
+  }
+  return result;
+}
+
+Session::Session(const Model &model, int threads)
+    : executor(model.device->createExecutor(threads)), program(model.program),
+      sizes(program.sizes.size()) {}
+
+void Session::checkShape(const char *role, const Tensor &expected,
+                         const mod_tensor &found) const {
+  auto getSize = [&](const NamedSize &dim) { return sizes[dim.size]; };
+  if (std::ranges::equal(expected.shape, std::span(found.shape, found.rank), {},
+                         getSize))
+    return;
+  auto print = [&](const NamedSize &dim) {
+    std::string value = std::to_string(getSize(dim));
+    return value == dim.text ? value : dim.text + " = " + value;
+  };
+  fail(MOD_INVALID_ARGUMENT, role, " '", expected.name, "': expected shape ",
+       printShape(expected.shape, print), ", got ", printShape(found));
+}
+
+void Session::bind(const mod_tensor *inputs) {
+  if (!inputs && !program.inputs.empty())
+    fail(MOD_INVALID_ARGUMENT, "the inputs are null");
+  for (size_t i = 0; i < program.inputs.size(); ++i)
+    checkType("input", program.inputs[i], inputs[i]);
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    auto [op, a, b] = program.sizes[i];
+    sizes[i] = op == Size::Constant ? a
+               : op == Size::Input  ? inputs[a].shape[b]
+                                    : apply(op, sizes[a], sizes[b]);
+  }
+  for (size_t i = 0; i < program.inputs.size(); ++i)
+    checkShape("input", program.inputs[i], inputs[i]);
+  for (const NamedSize &assumption : program.assumptions) {
+    if (sizes[assumption.size] >= 0)
+      continue;
+    std::string shapes;
+    for (size_t i = 0; i < program.inputs.size(); ++i)
+      shapes += (i ? ", '" : "'") + program.inputs[i].name + "' " +
+                printShape(inputs[i]);
+    fail(MOD_INVALID_ARGUMENT, "the model needs ", assumption.text,
+         ", but got ", shapes);
+  }
+}
+
+void Session::getOutputShape(const mod_tensor *inputs, size_t output,
+                             int64_t *shape) {
+  if (output >= program.outputs.size())
+    fail(MOD_INVALID_ARGUMENT, "the model has no output ", output);
+  bind(inputs);
+  for (const NamedSize &dim : program.outputs[output].shape)
+    *shape++ = sizes[dim.size];
+}
+
+static void checkData(const char *role, const Tensor &expected,
+                      const mod_tensor &found) {
+  if (!found.data && !std::count(found.shape, found.shape + found.rank, 0))
+    fail(MOD_INVALID_ARGUMENT, role, " '", expected.name,
+         "': its data is null");
+}
+
+void Session::run(const mod_tensor *inputs, const mod_tensor *outputs) {
+  bind(inputs);
+  if (!outputs)
+    fail(MOD_INVALID_ARGUMENT, "the outputs are null");
+  for (size_t i = 0; i < program.inputs.size(); ++i)
+    checkData("input", program.inputs[i], inputs[i]);
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    checkType("output", program.outputs[i], outputs[i]);
+    checkShape("output", program.outputs[i], outputs[i]);
+    checkData("output", program.outputs[i], outputs[i]);
+  }
+  uint64_t status = executor->run({sizes,
+                                   {inputs, program.inputs.size()},
+                                   {outputs, program.outputs.size()},
+                                   profile});
+  if (!status)
+    return;
+  constexpr int checkBits = 64 - faultIndexBits;
+  fail(MOD_INVALID_ARGUMENT, "index ",
+       int64_t(status << checkBits) >> checkBits, " ",
+       program.checks[(status >> faultIndexBits) - 1]);
+}
+
+void Session::setProfiling(bool enabled) {
+  profile.clear();
+  if (enabled)
+    for (const Launch &launch : program.launches)
+      profile.push_back(
+          {program.kernels[launch.kernel].c_str(), launch.label.c_str(), 0, 0});
+}

@@ -1,0 +1,33 @@
+//===- Session.h - Checking and sizing a run --------------------*- C++ -*-===//
+
+#ifndef MOD_LIB_RUNTIME_SESSION_H
+#define MOD_LIB_RUNTIME_SESSION_H
+
+#include "Model.h"
+
+namespace mod::runtime {
+
+class Session {
+public:
+  Session(const Model &model, int threads);
+
+  void getOutputShape(const mod_tensor *inputs, size_t output, int64_t *shape);
+  void run(const mod_tensor *inputs, const mod_tensor *outputs);
+  void setProfiling(bool enabled);
+
+  std::unique_ptr<Executor> executor;
+  std::vector<mod_launch_profile> profile;
+
+private:
+  /// Computes every size from the inputs' shapes, and checks those.
+  void bind(const mod_tensor *inputs);
+  void checkShape(const char *role, const Tensor &expected,
+                  const mod_tensor &found) const;
+
+  const Program &program;
+  std::vector<int64_t> sizes;
+};
+
+} // namespace mod::runtime
+
+#endif // MOD_LIB_RUNTIME_SESSION_H

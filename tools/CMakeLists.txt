@@ -1,0 +1,8 @@
+foreach(tool mod-opt mod-compile mod-run)
+  file(GLOB sources CONFIGURE_DEPENDS ${tool}/*.cpp)
+  add_executable(${tool} ${sources})
+  target_link_libraries(${tool} PRIVATE ModCompiler)
+  target_precompile_headers(${tool} REUSE_FROM ModCompiler)
+  set_target_properties(${tool} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS ${tool})
+endforeach()

@@ -1,0 +1,108 @@
+//===- mod-opt.cpp - An MLIR opt tool that also speaks ONNX ---------------===//
+//
+// ONNX passes through MlirOptMain as bytecode, which keeps locations, so every
+// flag of an opt tool works on it. The weights wait beside it.
+//
+//===----------------------------------------------------------------------===//
+
+#include "mlir/Bytecode/BytecodeWriter.h"
+#include "mlir/Parser/Parser.h"
+#include "mlir/Tools/mlir-opt/MlirOptMain.h"
+#include "mod/Dialect/NN/Model.h"
+#include "mod/Onnx/Onnx.h"
+#include "mod/Pipelines/Tool.h"
+
+using namespace mod;
+namespace cl = llvm::cl;
+
+static cl::opt<std::string> input(cl::Positional,
+                                  cl::desc("<model.onnx or model.mlir>"),
+                                  cl::init("-"));
+static cl::opt<std::string> output("o",
+                                   cl::desc("The output: .onnx, or else MLIR"),
+                                   cl::value_desc("file"), cl::init("-"));
+
+namespace {
+/// Gives the contexts that MlirOptMain creates the weights that we hold.
+struct ShareWeights final
+    : mlir::DialectExtension<ShareWeights, nn::NNDialect> {
+  void apply(mlir::MLIRContext *context,
+             nn::NNDialect *dialect) const override {
+    dialect->weights = weights;
+    context->printOpOnDiagnostic(false); // The op is often the whole model.
+  }
+  static inline std::shared_ptr<NamedTensors> weights;
+};
+} // namespace
+
+static std::string readInput(Workbench &bench) {
+  if (!isOnnxPath(input)) {
+    if (input != "-" && llvm::sys::fs::exists(getWeightsPath(input)))
+      nn::getWeights(&bench.context) = readSafetensors(getWeightsPath(input));
+    return readFile(input)->getBuffer().str();
+  }
+  std::string bytecode;
+  llvm::raw_string_ostream stream(bytecode);
+  bench.check(mlir::writeBytecodeToFile(*bench.load(input), stream));
+  return bytecode;
+}
+
+static void writeOutput(Workbench &bench, StringRef result) {
+  OutputFiles files;
+  if (isOnnxPath(output)) {
+    auto module =
+        mlir::parseSourceString<mlir::ModuleOp>(result, &bench.context);
+    bench.check(mlir::success(bool(module)));
+    exportOnnx(*module, output, files);
+  } else {
+    const NamedTensors &weights = nn::getWeights(&bench.context);
+    if (!weights.empty() && OutputFiles::isRegular(output))
+      writeSafetensors(weights, files.open(getWeightsPath(output)));
+    files.open(output) << result;
+  }
+  files.commit();
+}
+
+static bool optimize(mlir::DialectRegistry &registry, bool reports) {
+  mlir::MlirOptMainConfig config =
+      mlir::MlirOptMainConfig::createFromCLOptions();
+  if (isOnnxPath(output))
+    config.emitBytecode(true);
+  Workbench bench;
+  std::string source = config.shouldShowDialects() || config.shouldListPasses()
+                           ? ""
+                           : readInput(bench);
+  registry.addExtensions<ShareWeights>();
+  ShareWeights::weights =
+      bench.context.getLoadedDialect<nn::NNDialect>()->weights;
+
+  std::string result;
+  llvm::raw_string_ostream stream(result);
+  StringRef name = input == "-" ? StringRef("<stdin>") : input;
+  if (failed(mlir::MlirOptMain(stream,
+                               llvm::MemoryBuffer::getMemBuffer(source, name),
+                               registry, config)))
+    return false;
+  // A report on the terminal should not scroll away behind the IR.
+  if (!reports || output.getNumOccurrences())
+    writeOutput(bench, result);
+  return true;
+}
+
+int main(int argc, char **argv) {
+  mlir::DialectRegistry registry;
+  registerDialects(registry);
+  registerPasses();
+  mlir::MlirOptMainConfig::registerCLOptions(registry);
+  mlir::registerAsmPrinterCLOptions();
+  mlir::registerMLIRContextCLOptions();
+  mlir::registerPassManagerCLOptions();
+  mlir::registerDefaultTimingManagerCLOptions();
+  bool reports = std::any_of(argv, argv + argc, [](StringRef argument) {
+    return argument.starts_with("-") &&
+           argument.ltrim('-').split('=').first == "mod-report";
+  });
+  return runTool(argc, argv,
+                 "Converts, inspects and rewrites ONNX and MLIR models\n",
+                 nullptr, [&] { return optimize(registry, reports); });
+}

@@ -1,0 +1,113 @@
+//===- Runner.cpp - A compiled library, through its C API -----------------===//
+
+#include "Runner.h"
+
+#include "mod/Support/Error.h"
+#include "mod/Support/Files.h"
+#include "llvm/Object/ObjectFile.h"
+
+#include <dlfcn.h>
+
+using namespace mod;
+using llvm::ArrayRef;
+
+/// The library's own definition of a function of the C API.
+#define API(name) find<decltype(name)>(#name)
+
+template <typename Function>
+Function *Runner::find(const char *name) const {
+  void *address = dlsym(library, name);
+  require(address, path, " was not built by mod-compile");
+  return reinterpret_cast<Function *>(address);
+}
+
+void Runner::check(mod_status status) const {
+  if (status != MOD_OK)
+    fail(API(mod_last_error)());
+}
+
+Runner::Runner(llvm::StringRef path, int threads) : path(path) {
+  // dlopen maps a truncated file, and then faults on it.
+  std::shared_ptr<llvm::MemoryBuffer> file = readFile(path);
+  require(!llvm::errorToBool(
+              llvm::object::ObjectFile::createELFObjectFile(*file).takeError()),
+          path, " is truncated, or not a library, an .onnx or an .mlir file");
+  library = dlopen(toText(path.contains('/') ? "" : "./", path).c_str(),
+                   RTLD_NOW | RTLD_LOCAL);
+  if (!library)
+    fail("cannot load ", dlerror());
+
+  mod_model *loaded = nullptr;
+  check(API(mod_model_load)(API(mod_get_program)(), nullptr, &loaded));
+  model.reset(loaded, API(mod_model_free));
+  mod_session *created = nullptr;
+  check(API(mod_session_create)(loaded, threads, &created));
+  session.reset(created, API(mod_session_free));
+}
+
+template <typename T, typename Owner>
+static ArrayRef<T> getArray(const T *(*get)(const Owner *, size_t *),
+                            const std::shared_ptr<Owner> &owner) {
+  size_t count = 0;
+  const T *first = get(owner.get(), &count);
+  return {first, count};
+}
+
+ArrayRef<mod_port> Runner::getInputPorts() const {
+  return getArray(API(mod_model_inputs), model);
+}
+
+ArrayRef<mod_port> Runner::getOutputPorts() const {
+  return getArray(API(mod_model_outputs), model);
+}
+
+ArrayRef<mod_launch_profile> Runner::getProfile() const {
+  return getArray(API(mod_session_profile), session);
+}
+
+size_t Runner::getWorkspaceBytes() const {
+  return API(mod_session_workspace_bytes)(session.get());
+}
+
+void Runner::startProfiling() {
+  API(mod_session_set_profiling)(session.get(), 1);
+}
+
+/// A tensor of zeros that begins on a cache line.
+static HostTensor allocate(DType dtype, ArrayRef<int64_t> shape) {
+  std::shared_ptr<llvm::WritableMemoryBuffer> buffer =
+      llvm::WritableMemoryBuffer::getNewUninitMemBuffer(
+          HostTensor::getByteSize(dtype, shape), "", llvm::Align(64));
+  require(bool(buffer), "out of memory");
+  std::ranges::fill(buffer->getBuffer(), 0);
+  return {dtype, shape, llvm::toStringRef(ArrayRef<char>(buffer->getBuffer())),
+          buffer};
+}
+
+static std::vector<mod_tensor> getViews(ArrayRef<HostTensor> tensors) {
+  std::vector<mod_tensor> views;
+  for (const HostTensor &tensor : tensors)
+    views.push_back({const_cast<char *>(tensor.getBytes().data()),
+                     mod_dtype(tensor.getDType()),
+                     int32_t(tensor.getShape().size()),
+                     tensor.getShape().data(), MOD_HOST});
+  return views;
+}
+
+void Runner::bind(ArrayRef<HostTensor> tensors) {
+  inputs = tensors;
+  inputViews = getViews(inputs);
+  outputs.clear();
+  for (auto [i, port] : llvm::enumerate(getOutputPorts())) {
+    std::vector<int64_t> shape(port.rank);
+    check(API(mod_session_output_shape)(session.get(), inputViews.data(), i,
+                                        shape.data()));
+    outputs.push_back(allocate(DType(port.dtype), shape));
+  }
+  outputViews = getViews(outputs);
+}
+
+void Runner::run() {
+  check(API(mod_session_run)(session.get(), inputViews.data(),
+                             outputViews.data()));
+}

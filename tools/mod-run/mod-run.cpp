@@ -1,0 +1,160 @@
+//===- mod-run.cpp - Runs and times a model -------------------------------===//
+
+#include "Runner.h"
+#include "mod/Onnx/Onnx.h"
+#include "mod/Pipelines/Tool.h"
+
+#include <chrono>
+
+using namespace mod;
+namespace cl = llvm::cl;
+namespace fs = llvm::sys::fs;
+
+/// A name may hold slashes, which a file's cannot.
+static std::string getNpyPath(StringRef folder, std::string name) {
+  std::ranges::replace(name, '/', '_');
+  return toText(folder, "/", name, ".npy");
+}
+
+static std::vector<HostTensor> readInputs(StringRef folder,
+                                          ArrayRef<mod_port> ports) {
+  require(ports.empty() || fs::is_directory(folder),
+          "option '--inputs': expected a folder, got '", folder, "'");
+  // ONNX's test data is matched by name, or by position where it has none.
+  NamedTensors protos;
+  for (auto [i, port] : llvm::enumerate(ports)) {
+    std::string path = toText(folder, "/input_", i, ".pb");
+    if (!fs::exists(path))
+      continue;
+    auto [name, tensor] = readOnnxTensor(path);
+    protos.emplace(name.empty() ? port.name : name, tensor);
+  }
+  std::vector<HostTensor> tensors;
+  for (const mod_port &port : ports) {
+    std::string path = getNpyPath(folder, port.name);
+    require(fs::exists(path) || protos.contains(port.name),
+            "no data for input '", port.name, "': expected ", path,
+            ", or an input_K.pb of that name");
+    tensors.push_back(fs::exists(path) ? readNpy(path) : protos.at(port.name));
+  }
+  return tensors;
+}
+
+static void writeOutputs(StringRef folder, const Runner &runner) {
+  std::error_code error = fs::create_directories(folder);
+  require(!error, "cannot create ", folder, ": ", error.message());
+  OutputFiles files;
+  for (auto [port, tensor] :
+       llvm::zip(runner.getOutputPorts(), runner.getOutputs()))
+    writeNpy(tensor, files.open(getNpyPath(folder, port.name)));
+  files.commit();
+}
+
+static void printShapes(const Runner &runner) {
+  for (auto [port, tensor] :
+       llvm::zip(runner.getOutputPorts(), runner.getOutputs()))
+    llvm::outs() << port.name << ": " << getInfo(tensor.getDType()).mlirName
+                 << " "
+                 << toString(Shape(tensor.getShape().begin(),
+                                   tensor.getShape().end()))
+                 << "\n";
+}
+
+static void benchmark(Runner &runner, unsigned runs) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<double> times;
+  for (unsigned i = 0; i < runs; ++i) {
+    Clock::time_point start = Clock::now();
+    runner.run();
+    times.push_back(
+        std::chrono::duration<double, std::milli>(Clock::now() - start)
+            .count());
+  }
+  llvm::sort(times);
+  llvm::outs() << llvm::formatv("{0} runs: median {1:F3} ms, fastest {2:F3} "
+                                "ms, slowest {3:F3} ms; workspace {4} bytes\n",
+                                runs, times[runs / 2], times.front(),
+                                times.back(), runner.getWorkspaceBytes());
+}
+
+static void printProfile(const Runner &runner, unsigned runs) {
+  llvm::outs() << "kernel                ms           work  GFLOP/s  node\n";
+  for (const mod_launch_profile &launch : runner.getProfile()) {
+    StringRef kernel = launch.kernel;
+    bool isProduct =
+        kernel.starts_with("matmul") || kernel.starts_with("attention");
+    std::string rate =
+        isProduct ? llvm::formatv("{0:F1}",
+                                  2e-9 * double(launch.work) / launch.seconds)
+                        .str()
+                  : "-";
+    llvm::outs() << llvm::formatv("{0,-14} {1,9:F3} {2,14} {3,8}  {4}\n",
+                                  kernel, 1e3 * launch.seconds / runs,
+                                  launch.work / runs, rate, launch.label);
+  }
+}
+
+namespace {
+/// A copy of the flags, which linking resets.
+struct Request {
+  std::string model, inputs, outputs;
+  int threads;
+  unsigned bench;
+  bool profile, hasTarget;
+  CompileOptions target;
+};
+} // namespace
+
+static void run(const Request &request) {
+  const std::string &model = request.model;
+  bool isSource = isOnnxPath(model) || model.ends_with(".mlir");
+  require(isSource || !request.hasTarget,
+          "--target, --cpu and --precision do not apply to a library");
+  Runner runner(isSource ? compileJustInTime(model, request.target) : model,
+                request.threads);
+  runner.bind(readInputs(request.inputs, runner.getInputPorts()));
+  runner.run();
+  if (request.profile)
+    runner.startProfiling();
+  unsigned runs = std::max<unsigned>(request.bench, request.profile);
+  if (runs)
+    benchmark(runner, runs);
+  if (request.profile)
+    printProfile(runner, runs);
+  if (!request.outputs.empty())
+    writeOutputs(request.outputs, runner);
+  else if (!runs)
+    printShapes(runner);
+}
+
+int main(int argc, char **argv) {
+  if (cl::Option *llvmOwn = cl::getRegisteredOptions().lookup("threads"))
+    llvmOwn->removeArgument();
+  cl::OptionCategory category("mod-run options");
+  cl::opt<std::string> model(cl::Positional, cl::Required,
+                             cl::desc("<model.so, model.onnx or model.mlir>"),
+                             cl::cat(category));
+  cl::opt<std::string> inputs("inputs",
+                              cl::desc("A folder of NAME.npy or input_K.pb"),
+                              cl::value_desc("folder"), cl::cat(category));
+  cl::opt<std::string> outputs("outputs", cl::desc("A folder for NAME.npy"),
+                               cl::value_desc("folder"), cl::cat(category));
+  cl::opt<int> threads("threads", cl::desc("By default, one per core"),
+                       cl::cat(category));
+  cl::opt<unsigned> bench("bench",
+                          cl::desc("Time this many runs, after a first one"),
+                          cl::cat(category));
+  cl::opt<bool> profile("profile",
+                        cl::desc("Time each kernel, and count its work"),
+                        cl::cat(category));
+  TargetFlags target(category);
+
+  return runTool(
+      argc, argv,
+      "Runs a library, or compiles a model just in time and runs that\n",
+      &category, [&] {
+        run({model, inputs, outputs, threads, bench, profile, target.anyGiven(),
+             target.getOptions()});
+        return true;
+      });
+}
