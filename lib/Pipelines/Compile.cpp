@@ -10,10 +10,29 @@
 using namespace mod;
 using mlir::func::FuncOp;
 
+/// The type that most of the model's matrix products have.
+static Precision getOwnPrecision(mlir::ModuleOp module) {
+  std::map<Precision, int64_t> counts = {{Precision::F32, 0}};
+  module.walk([&](nn::MatMulOp op) {
+    mlir::Type element = nn::getElement(op);
+    if (element.isFloat() && nn::getDim(op, -1) != 1)
+      ++counts[element.isF16()    ? Precision::F16
+               : element.isBF16() ? Precision::BF16
+                                  : Precision::F32];
+  });
+  return llvm::max_element(counts, llvm::less_second())->first;
+}
+
 std::unique_ptr<Backend> mod::createBackend(mlir::ModuleOp module,
                                             const CompileOptions &options) {
-  require(options.target == "cpu", "option '--target': expected cpu, got '",
-          options.target, "'");
+  if (options.target == "sm_80") {
+    require(options.cpu == "native", "option '--cpu' needs --target=cpu");
+    return createGpuBackend(
+        options.precision.value_or(getOwnPrecision(module)));
+  }
+  require(options.target == "cpu",
+          "option '--target': expected cpu or sm_80, got '", options.target,
+          "'");
   require(options.precision.value_or(Precision::F32) == Precision::F32,
           "option '--precision': the CPU computes products in f32 only");
   return createCpuBackend(options.cpu);
@@ -34,7 +53,9 @@ static void writeLibrary(FuncOp model, const Backend &backend,
   runtime::Program program = buildProgram(model, geometries, weights);
   program.target = backend.getTarget();
   std::string object =
-      generateCode(code, backend.getMachine(), /*asText=*/false);
+      generateCode(code, backend.getMachine(), /*asText=*/backend.isGpu());
+  if (backend.isGpu())
+    program.images = buildGpuImages(std::exchange(object, {}), program.target);
   files.open(headerPath) << buildHeader(program, output);
   files.open(output) << linkLibrary(program, object, output);
 }

@@ -3,12 +3,14 @@
 #include "mod/Pipelines/Pipelines.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Transforms/Passes.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Model.h"
@@ -21,9 +23,11 @@ void mod::registerDialects(mlir::DialectRegistry &registry) {
   registry.insert<nn::NNDialect, ModDialect, kernel::KernelDialect,
                   mlir::func::FuncDialect, mlir::scf::SCFDialect,
                   mlir::vector::VectorDialect, mlir::LLVM::LLVMDialect,
-                  mlir::arith::ArithDialect, mlir::math::MathDialect>();
+                  mlir::arith::ArithDialect, mlir::math::MathDialect,
+                  mlir::NVVM::NVVMDialect>();
   mlir::registerBuiltinDialectTranslation(registry);
   mlir::registerLLVMDialectTranslation(registry);
+  mlir::registerNVVMDialectTranslation(registry);
 }
 
 void mod::buildKernelPipeline(mlir::OpPassManager &passes,

@@ -53,6 +53,11 @@ inline std::string getCountFunctionName(StringRef name) {
 /// `cpu` is native, avx2, avx512, or LLVM's name for a processor.
 std::unique_ptr<Backend> createCpuBackend(StringRef cpu);
 
+/// For sm_80.
+std::unique_ptr<Backend> createGpuBackend(Precision precision);
+/// What a driver should try to load: a cubin if ptxas is found, and then `ptx`.
+std::vector<std::string> buildGpuImages(StringRef ptx, StringRef target);
+
 /// Throws if LLVM lacks the target.
 std::unique_ptr<llvm::TargetMachine>
 createMachine(StringRef triple, StringRef cpu, StringRef features);

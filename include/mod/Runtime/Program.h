@@ -109,6 +109,19 @@ struct CpuKernel {
                  void *scratch);
 };
 
+/// A GPU kernel has variants, from the largest tiles to the smallest, which all
+/// give the same results. Every argument is a 64-bit size or address.
+struct GpuKernel {
+  /// A launch's geometry has these for each variant. Only the first may vary.
+  enum Geometry : uint8_t { Blocks, Threads, SharedBytes, GeometrySize };
+  /// Bytes that must divide the address of every buffer.
+  static constexpr int64_t alignment = 16;
+
+  static std::string getEntry(std::string_view kernel, size_t variant) {
+    return std::string(kernel) + "_v" + std::to_string(variant);
+  }
+};
+
 /// What mod_get_program returns. A process that links several libraries runs
 /// them all on the first one's runtime, so that checks the version of the rest.
 struct Library {

@@ -158,8 +158,8 @@ void Emitter::when(Val condition, function_ref<void()> body) {
 // Memory
 //===----------------------------------------------------------------------===//
 
-static unsigned getAlignment(Type element) {
-  return element.getIntOrFloatBitWidth() / 8;
+static unsigned getAlignment(const Memory &memory) {
+  return std::max(memory.alignment, memory.getElementBytes());
 }
 
 static Val offsetPointer(const Memory &memory, Val offset) {
@@ -191,8 +191,8 @@ Val Memory::load(int64_t lanes, Val mask) const {
   if (mask)
     return {&b,
             LLVM::MaskedLoadOp::create(b, type, pointer, mask.broadcast(lanes),
-                                       zeros.value, getAlignment(element))};
-  auto op = LLVM::LoadOp::create(b, type, pointer, getAlignment(element));
+                                       zeros.value, getAlignment(*this))};
+  auto op = LLVM::LoadOp::create(b, type, pointer, getAlignment(*this));
   op.setInvariant(isConstant);
   return {&b, op};
 }
@@ -200,10 +200,10 @@ Val Memory::load(int64_t lanes, Val mask) const {
 void Memory::store(Val value, Val mask) const {
   if (mask)
     LLVM::MaskedStoreOp::create(*pointer.builder, value, pointer, mask,
-                                getAlignment(element));
+                                getAlignment(*this));
   else
     LLVM::StoreOp::create(*pointer.builder, value, pointer,
-                          getAlignment(element));
+                          getAlignment(*this));
 }
 
 Val Memory::gather(Val offsets, Val mask) const {
@@ -212,11 +212,11 @@ Val Memory::gather(Val offsets, Val mask) const {
   Val pointers = offsetPointer(*this, offsets);
   return {&b, LLVM::masked_gather::create(b, zeros.value.getType(), pointers,
                                           orAll(mask, offsets), zeros.value,
-                                          getAlignment(element))};
+                                          getAlignment(*this))};
 }
 
 void Memory::scatter(Val value, Val offsets, Val mask) const {
   Val pointers = offsetPointer(*this, offsets);
   LLVM::masked_scatter::create(*pointer.builder, value, pointers,
-                               orAll(mask, offsets), getAlignment(element));
+                               orAll(mask, offsets), getAlignment(*this));
 }

@@ -64,9 +64,17 @@ struct Memory {
   mlir::Type element;
   /// Nothing writes it during the kernel, so loads may be hoisted.
   bool isConstant = false;
+  /// Bytes that are known to divide the address. Adding an offset forgets it.
+  int64_t alignment = 1;
 
   Memory operator+(const Term &offset) const;
   Memory as(mlir::Type other) const { return {pointer, other, isConstant}; }
+  Memory alignedTo(int64_t bytes) const {
+    return {pointer, element, isConstant, bytes};
+  }
+  int64_t getElementBytes() const {
+    return element.getIntOrFloatBitWidth() / 8;
+  }
   /// Lanes that a mask leaves out touch no memory, and load as 0.
   Val load(int64_t lanes = 0, Val mask = {}) const;
   void store(Val value, Val mask = {}) const;

@@ -151,6 +151,12 @@ Memory Regions::getMemory(Value buffer) const {
   return {get(buffer), getStorageType(nn::getElement(buffer)), !isWritten};
 }
 
+Memory Regions::locate(Value buffer, Value offset) const {
+  Memory memory = getMemory(buffer) + get(offset);
+  return memory.alignedTo(std::gcd(
+      bufferAlignment, getMultiple(offset) * memory.getElementBytes()));
+}
+
 Val Regions::emit(LoadOp op, Width width) {
   Memory memory = getMemory(op.getBuffer());
   Lanes offset = values.at(op.getOffset());
@@ -168,7 +174,7 @@ Val Regions::emit(LoadOp op, Width width) {
   else if (isUniform)
     stored = (memory + offset.value).load();
   else if (offset.isConsecutive)
-    stored = (memory + offset.value).load(width.lanes, mask);
+    stored = locate(op.getBuffer(), op.getOffset()).load(width.lanes, mask);
   else
     stored = memory.gather(offset.value.broadcast(width.lanes), mask);
   return fromStorage(stored, nn::getElement(op.getBuffer()));

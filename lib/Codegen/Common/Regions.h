@@ -37,27 +37,40 @@ public:
            Val mask = {});
   /// A scalar that is defined outside the region at hand.
   Val get(mlir::Value scalar) const { return values.at(scalar).value; }
+  /// A power of two that is known to divide that scalar.
+  int64_t getMultiple(mlir::Value scalar) const {
+    return values.at(scalar).multiple;
+  }
   Memory getMemory(mlir::Value buffer) const;
 
 protected:
+  struct Width {
+    int64_t lanes;
+    Val mask;
+  };
+
   /// How a target spreads a row's loops. They are reached only in scalar code.
   virtual Val emit(kernel::ReduceOp op) = 0;
   virtual void emit(kernel::SweepOp op) = 0;
   static bool hasLoops(mlir::Region &region);
 
+  virtual void emit(kernel::StoreOp op, Width width);
+  /// The first element of a consecutive access.
+  Memory locate(mlir::Value buffer, mlir::Value offset) const;
+  bool isConsecutive(mlir::Value value) const {
+    return values.at(value).isConsecutive;
+  }
+  Val expand(mlir::Value value, int64_t lanes);
+
   Emitter &e;
+  /// Bytes that divide the address of every buffer.
+  int64_t bufferAlignment = 1;
 
 private:
-  struct Width {
-    int64_t lanes;
-    Val mask;
-  };
   Lanes emitArithmetic(mlir::Operation *op, int64_t lanes);
   std::optional<Lanes> emitOnConsecutive(mlir::Operation *op, int64_t lanes);
   Val emit(kernel::LoadOp op, Width width);
-  void emit(kernel::StoreOp op, Width width);
   void emit(kernel::ReportOp op, Width width);
-  Val expand(mlir::Value value, int64_t lanes);
 
   llvm::DenseMap<mlir::Value, Lanes> values;
 };

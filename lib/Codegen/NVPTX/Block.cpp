@@ -1,0 +1,187 @@
+//===- Block.cpp - The code of one thread block ---------------------------===//
+
+#include "Block.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mod/Runtime/Program.h"
+#include "llvm/Support/SaveAndRestore.h"
+
+using namespace mod;
+using namespace mod::codegen;
+using namespace mod::codegen::gpu;
+
+namespace arith = mlir::arith;
+namespace NVVM = mlir::NVVM;
+
+Val gpu::widen(Val position) {
+  return position.convert<arith::ExtUIOp>(position.builder->getI64Type());
+}
+
+Val gpu::narrow(Val position) {
+  return position.convert<arith::TruncIOp>(position.builder->getI32Type());
+}
+
+Val gpu::roundTo(Val floats, mlir::Type element) {
+  return element.isF32() ? floats : floats.convert<arith::TruncFOp>(element);
+}
+
+Block::Block(Emitter &e, Precision precision, mlir::func::FuncOp kernel,
+             ArrayRef<Val> arguments, Val shared, int64_t threads)
+    : Regions(e, kernel, arguments), precision(precision), threads(threads),
+      number(e.wrap(NVVM::BlockIdXOp::create(e, e.getI32Type()))),
+      thread(e.wrap(NVVM::ThreadIdXOp::create(e, e.getI32Type()))),
+      warp(thread / warpSize), lane(thread % warpSize), shared(shared) {
+  bufferAlignment = runtime::GpuKernel::alignment;
+}
+
+Val Block::index(int64_t value) const {
+  return kernel::makeConstant(e, e.getI32Type(), double(value));
+}
+
+mlir::Type Block::getOperandType() const {
+  if (precision == Precision::BF16)
+    return e.getBF16Type();
+  return precision == Precision::F16 ? e.getF16Type() : e.getF32Type();
+}
+
+//===----------------------------------------------------------------------===//
+// Shared memory
+//===----------------------------------------------------------------------===//
+
+Memory Block::allocate(mlir::Type element, int64_t count) {
+  constexpr int64_t allBanks = 128;
+  Memory memory =
+      (Memory{shared, e.getI8Type()} + index(sharedTop)).as(element);
+  sharedTop +=
+      int64_t(llvm::alignTo(count * memory.getElementBytes(), allBanks));
+  sharedBytes = std::max(sharedBytes, sharedTop);
+  return memory;
+}
+
+void Block::barrier() const { NVVM::Barrier0Op::create(e); }
+
+void Block::startCopy(Memory to, Memory from, Val isInside) const {
+  Val bytes = isInside ? select(isInside, index(chunkBytes), 0) : Val();
+  NVVM::CpAsyncOp::create(e, to.pointer, from.pointer, chunkBytes,
+                          NVVM::LoadCacheModifierKind::CG, bytes);
+}
+
+void Block::commitCopies() const { NVVM::CpAsyncCommitGroupOp::create(e); }
+
+void Block::awaitCopies(int64_t pending) const {
+  NVVM::CpAsyncWaitGroupOp::create(e, pending);
+}
+
+//===----------------------------------------------------------------------===//
+// Threads together
+//===----------------------------------------------------------------------===//
+
+static Val shuffle(const Block &b, NVVM::ShflKind kind, Val value,
+                   int64_t offset, Val members) {
+  if (value.getElement().isInteger(64)) {
+    Val low = shuffle(b, kind, narrow(value), offset, members);
+    Val high = shuffle(b, kind, narrow(value >> 32), offset, members);
+    return (widen(high) << 32) | widen(low);
+  }
+  Val distance = b.index(offset);
+  Val lastLane = b.index(kind == NVVM::ShflKind::up ? 0 : warpSize - 1);
+  return b.e.wrap(NVVM::ShflOp::create(b.e, value.getElement(), members, value,
+                                       distance, lastLane, kind,
+                                       mlir::UnitAttr()));
+}
+
+Val Block::reduce(nn::Reduction kind, Val value, int64_t team) {
+  // Teams that share a warp may have parted ways, unless their rows are a
+  // tile's.
+  bool isApart = team < warpSize && team == rowTeam;
+  Val members = isApart ? index((int64_t(1) << team) - 1) << lane / team * team
+                        : index(-1);
+  for (int64_t step = std::min(team, warpSize) / 2; step; step /= 2)
+    value = Emitter::combine(
+        kind, value,
+        shuffle(*this, NVVM::ShflKind::bfly, value, step, members));
+  if (team <= warpSize)
+    return value;
+
+  int64_t warps = threads / warpSize;
+  Memory partial = allocate(value.getElement(), warps);
+  e.when(equal(lane, 0), [&] { (partial + warp).store(value); });
+  barrier();
+  value = (partial + lane % warps).load();
+  barrier(); // In a loop, the next round overwrites them.
+  return reduce(kind, value, warps);
+}
+
+Block::Scan Block::scan(Val value) {
+  auto scanWarp = [&](Val sum) {
+    for (int64_t step = 1; step < warpSize; step *= 2) {
+      Val earlier = shuffle(*this, NVVM::ShflKind::up, sum, step, index(-1));
+      sum = sum + select(lane >= step, earlier, 0);
+    }
+    return sum;
+  };
+  int64_t warps = threads / warpSize;
+  Memory totals = allocate(e.getI32Type(), warps);
+  Val through = scanWarp(value);
+  e.when(equal(lane, warpSize - 1), [&] { (totals + warp).store(through); });
+  barrier();
+  Val total = (totals + lane % warps).load();
+  barrier(); // In a loop, the next round overwrites them.
+  Val ahead =
+      reduce(nn::Reduction::Sum, select(lane % warps < warp, total, 0), warps);
+  return {ahead + through - value, reduce(nn::Reduction::Sum, total, warps)};
+}
+
+//===----------------------------------------------------------------------===//
+// Regions
+//===----------------------------------------------------------------------===//
+
+void Block::emit(kernel::StoreOp op, Width width) {
+  mlir::Type element = nn::getElement(op.getBuffer());
+  Val value = expand(op.getValue(), width.lanes);
+  value =
+      element.isBF16() ? roundTo(value, element) : toStorage(value, element);
+  if (!width.lanes || isConsecutive(op.getOffset()))
+    stores.push_back({locate(op.getBuffer(), op.getOffset()), value, {}});
+  else
+    stores.push_back({getMemory(op.getBuffer()), value,
+                      expand(op.getOffset(), width.lanes)});
+}
+
+void Block::runTogether(mlir::Region &region, ArrayRef<Site> sites,
+                        int64_t lanes, Val isWriter) {
+  llvm::SaveAndRestore outer(stores, {});
+  for (const Site &site : sites)
+    run(region, site, lanes);
+  auto write = [&] {
+    for (const Store &store : stores) {
+      if (store.offsets)
+        store.memory.scatter(store.value, store.offsets, {});
+      else
+        store.memory.store(store.value);
+    }
+  };
+  if (isWriter)
+    e.when(isWriter, write);
+  else
+    write();
+}
+
+std::optional<Memory> Block::findRow(mlir::Region &region, Site site) {
+  mlir::Value offset = region.getArguments().back();
+  while (offset.hasOneUse() && llvm::isa<arith::AddIOp>(*offset.user_begin()))
+    offset = offset.user_begin()->getResult(0);
+  auto load = region.front()
+                  .getTerminator()
+                  ->getOperand(0)
+                  .getDefiningOp<kernel::LoadOp>();
+  if (!load || load.getGuard() || load.getOffset() != offset ||
+      !offset.hasOneUse())
+    return std::nullopt;
+  // Nothing uses the element that this loads.
+  site.push_back(Lanes::from(e.integer(0), chunkBytes));
+  run(region, site);
+  Memory row = locate(load.getBuffer(), offset);
+  row.element = nn::getElement(load.getBuffer());
+  return row;
+}

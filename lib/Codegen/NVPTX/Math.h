@@ -1,0 +1,20 @@
+//===- Math.h - Functions of floats, without libdevice ----------*- C++ -*-===//
+
+#ifndef MOD_LIB_CODEGEN_NVPTX_MATH_H
+#define MOD_LIB_CODEGEN_NVPTX_MATH_H
+
+#include "../Common/Emitter.h"
+
+namespace mod::codegen::gpu {
+
+/// One instruction, within 2 ulp. Denormal results are 0.
+Val exp2(Val x);
+/// The bits of the nearest tf32, as an i32.
+Val roundToTf32(Val x);
+
+/// Rewrites every function that PTX has no accurate instruction for.
+void expandMath(mlir::ModuleOp module);
+
+} // namespace mod::codegen::gpu
+
+#endif // MOD_LIB_CODEGEN_NVPTX_MATH_H

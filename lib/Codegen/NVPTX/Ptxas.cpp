@@ -1,0 +1,56 @@
+//===- Ptxas.cpp - Assembling PTX ahead of time ---------------------------===//
+//
+// A cubin only spares the driver from compiling the PTX when a library is first
+// loaded, so neither a missing ptxas nor a failing one is an error.
+//
+//===----------------------------------------------------------------------===//
+
+#include "mod/Codegen/Backend.h"
+#include "mod/Support/Files.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/Support/Program.h"
+
+using namespace mod;
+namespace fs = llvm::sys::fs;
+
+/// Empty if there is none.
+static std::string findPtxas() {
+  if (const char *chosen = std::getenv("MOD_PTXAS"))
+    return chosen;
+  if (llvm::ErrorOr<std::string> found = llvm::sys::findProgramByName("ptxas"))
+    return *found;
+  const char *toolkit = std::getenv("CUDA_HOME");
+  std::string path =
+      toText(toolkit ? toolkit : "/usr/local/cuda", "/bin/ptxas");
+  return fs::can_execute(path) ? path : "";
+}
+
+static std::optional<std::string> assemble(StringRef ptxas, StringRef ptx,
+                                           StringRef target) {
+  llvm::SmallString<128> folder;
+  std::error_code error = fs::createUniqueDirectory("mod-ptxas", folder);
+  require(!error, "cannot create a temporary folder: ", error.message());
+  llvm::scope_exit cleanUp(
+      [&] { std::ignore = fs::remove_directories(folder); });
+
+  std::string input = toText(folder, "/kernels.ptx");
+  std::string output = toText(folder, "/kernels.cubin");
+  OutputFiles files;
+  files.open(input) << ptx;
+  files.commit();
+  if (llvm::sys::ExecuteAndWait(
+          ptxas, {ptxas, "--gpu-name", target, input, "-o", output}) != 0)
+    return std::nullopt;
+  return readFile(output)->getBuffer().str();
+}
+
+std::vector<std::string> mod::buildGpuImages(StringRef ptx, StringRef target) {
+  std::string ptxas = findPtxas();
+  if (ptxas.empty())
+    return {ptx.str()};
+  if (std::optional<std::string> cubin = assemble(ptxas, ptx, target))
+    return {*cubin, ptx.str()};
+  llvm::errs() << "warning: " << ptxas
+               << " failed, so the library holds only PTX\n";
+  return {ptx.str()};
+}

@@ -1,0 +1,177 @@
+//===- Select.cpp - Choosing tokens ---------------------------------------===//
+//
+// A block takes a sequence, of any length. Top-k finds the k-th highest rank a
+// digit at a time, from histograms. Then one pass in order of position writes
+// the rows, already ascending. Ranks are never stored: each pass computes them.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Block.h"
+
+#include "../Common/Selection.h"
+
+using namespace mod;
+using namespace mod::codegen;
+using namespace mod::codegen::gpu;
+
+namespace LLVM = mlir::LLVM;
+
+/// Each thread looks after two bins of a histogram.
+static constexpr int64_t digitBits = 11, bins = 1 << digitBits;
+static constexpr int64_t blockThreads = bins / 2;
+static_assert(rankBits % digitBits == 0);
+
+namespace {
+/// Every token above `rank` is selected, and the first `ties` that equal it.
+struct Bar {
+  Val rank, ties;
+};
+
+class Select {
+public:
+  Select(Block &b, kernel::SelectOp op)
+      : b(b), e(b.e), op(op), batch(widen(b.number)),
+        tokens(b.get(op.getTokens())) {}
+  void emit();
+
+private:
+  /// The score of token `t` and whether it is real, which none past the end is.
+  Vals getToken(Val t);
+  Val getRank(Val t);
+  /// Runs `body` in every thread at once, on a token each.
+  Vals forTokens(ArrayRef<Val> initial, function_ref<Vals(Val, Vals)> body);
+  Val findKeptEnd();
+  Bar findBar(Val k);
+  Val writeRows(Bar bar, Memory rows);
+
+  Block &b;
+  Emitter &e;
+  kernel::SelectOp op;
+  Val batch, tokens;
+  /// Real tokens ahead of this position are kept.
+  Val keptEnd;
+};
+} // namespace
+
+static Val countIf(const Block &b, Val condition) {
+  return select(condition, b.index(1), 0);
+}
+
+Vals Select::getToken(Val t) {
+  return e.when(t < tokens,
+                {e.real(0), kernel::makeConstant(e, e.getI1Type(), 0)},
+                [&] { return b.run(op.getToken(), {batch, t}); });
+}
+
+Val Select::getRank(Val t) {
+  Vals token = getToken(t);
+  return getSelectionRank(token[0], token[1], t < keptEnd);
+}
+
+Vals Select::forTokens(ArrayRef<Val> initial,
+                       function_ref<Vals(Val, Vals)> body) {
+  return e.loop(0, tokens, b.threads, initial, [&](Val first, Vals carried) {
+    return body(first + widen(b.thread), std::move(carried));
+  });
+}
+
+/// Counts the positions that have too few real tokens ahead of them.
+Val Select::findKeptEnd() {
+  int64_t kept = op.getKeepFirst();
+  if (!kept)
+    return e.integer(0);
+  Vals counts = forTokens({e.integer(0), b.index(0)}, [&](Val t, Vals old) {
+    return e.when(old[0] < kept, old, [&]() -> Vals {
+      Block::Scan real = b.scan(countIf(b, getToken(t)[1]));
+      return {old[0] + widen(real.total),
+              old[1] + countIf(b, old[0] + widen(real.before) < kept)};
+    });
+  });
+  return widen(b.reduce(nn::Reduction::Sum, counts[1], b.threads));
+}
+
+/// `k` is at least 1, and at most the real tokens.
+Bar Select::findBar(Val k) {
+  Memory histogram = b.allocate(e.getI32Type(), bins);
+  Memory found = b.allocate(e.getI32Type(), 2);
+  Val highBin = bins - 1 - b.thread, lowBin = highBin - b.threads;
+  // The digits so far, and how many to take of the ranks that begin with them.
+  Vals known = {e.integer(0), k};
+  known =
+      e.loop(0, rankBits, digitBits, known, [&](Val done, Vals old) -> Vals {
+        (histogram + highBin).store(b.index(0));
+        (histogram + lowBin).store(b.index(0));
+        b.barrier();
+        e.loop(widen(b.thread), tokens, b.threads, [&](Val t) {
+          Val digits = getRank(t) >> (rankBits - digitBits - done);
+          e.when(equal(digits / bins, old[0]), [&] {
+            LLVM::AtomicRMWOp::create(
+                e, LLVM::AtomicBinOp::add,
+                (histogram + narrow(digits % bins)).pointer, b.index(1),
+                LLVM::AtomicOrdering::monotonic);
+          });
+        });
+        b.barrier();
+
+        Val wanted = old[1];
+        for (Val bin : {highBin, lowBin}) {
+          Val count = (histogram + bin).load();
+          Block::Scan higher = b.scan(count);
+          Val left = wanted - higher.before;
+          e.when((left > 0) & (left <= count), [&] {
+            found.store(bin);
+            (found + 1).store(left);
+          });
+          wanted = wanted - higher.total;
+        }
+        b.barrier();
+        Val digit = found.load();
+        return {old[0] * bins + widen(digit), (found + 1).load()};
+      });
+  return {known[0], known[1]};
+}
+
+/// Returns how many it wrote.
+Val Select::writeRows(Bar bar, Memory rows) {
+  // One scan counts both the tokens above the bar and, above those, the ties.
+  constexpr int64_t tie = 1 << 16;
+  Vals seen = forTokens({b.index(0), b.index(0)}, [&](Val t, Vals old) -> Vals {
+    Val rank = getRank(t);
+    Val isAbove = rank > bar.rank, isTie = equal(rank, bar.rank);
+    Block::Scan scan = b.scan(select(isTie, tie, countIf(b, isAbove)));
+    Val above = old[0] + scan.before % tie, ties = old[1] + scan.before / tie;
+    e.when(isAbove | (isTie & (ties < bar.ties)),
+           [&] { (rows + widen(above + minimum(ties, bar.ties))).store(t); });
+    return {old[0] + scan.total % tie, old[1] + scan.total / tie};
+  });
+  return widen(seen[0] + minimum(seen[1], bar.ties));
+}
+
+void Select::emit() {
+  keptEnd = findKeptEnd();
+  Bar bar{e.integer(rankOfZero), b.index(0)};
+  if (op.getSelect() == Selection::TopK) {
+    Val own = forTokens(b.index(0), [&](Val t, Vals count) -> Vals {
+      return {count[0] + countIf(b, getToken(t)[1])};
+    })[0];
+    Val real = widen(b.reduce(nn::Reduction::Sum, own, b.threads));
+    Vals found = e.when(real > 0, {bar.rank, bar.ties}, [&]() -> Vals {
+      Bar topK = findBar(narrow(getTopKCount(op, real)));
+      return {topK.rank, topK.ties};
+    });
+    bar = {found[0], found[1]};
+  }
+
+  Val slots = b.get(op.getSlots());
+  Memory rows = b.getMemory(op.getRows()) + batch * slots;
+  Val count = writeRows(bar, rows);
+  e.loop(count + widen(b.thread), slots, b.threads,
+         [&](Val slot) { (rows + slot).store(e.integer(0)); });
+  e.when(equal(b.thread, 0),
+         [&] { (b.getMemory(op.getCounts()) + batch).store(count); });
+}
+
+SmallVector<Variant> gpu::getVariants(kernel::SelectOp op) {
+  return {{getExtent(op.getBatches()), blockThreads,
+           [=](Block &b) { Select(b, op).emit(); }}};
+}
