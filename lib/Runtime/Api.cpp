@@ -99,6 +99,14 @@ mod_status mod_session_run(mod_session *session, const mod_tensor *inputs,
   return guard(session, [&] { session->run(inputs, outputs); });
 }
 
+mod_status mod_session_set_stream(mod_session *session, void *stream) {
+  return guard(session, [&] { session->executor->setStream(stream); });
+}
+
+mod_status mod_session_synchronize(mod_session *session) {
+  return guard(session, [&] { session->synchronize(); });
+}
+
 size_t mod_session_workspace_bytes(const mod_session *session) {
   return session->executor->getWorkspaceBytes();
 }

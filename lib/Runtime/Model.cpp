@@ -15,7 +15,7 @@ Model::Model(const Library &library, const std::string &weightsPath)
   checkWeights(weightsPath);
   inputs = describe(program.inputs);
   outputs = describe(program.outputs);
-  device = openCpu(*this);
+  device = program.images.empty() ? openCpu(*this) : openGpu(*this);
 }
 
 void Model::checkWeights(const std::string &path) const {

@@ -25,8 +25,15 @@ struct Run {
 class Executor {
 public:
   virtual ~Executor() = default;
-  /// Runs every launch, and returns the status word.
+  /// Runs every launch, and returns the status word; or 0 if it only queued
+  /// them.
   virtual uint64_t run(const Run &run) = 0;
+  /// Waits for queued runs, and returns their status word.
+  virtual uint64_t synchronize() { return 0; }
+  virtual void setStream(void *stream) {
+    if (stream)
+      fail(MOD_INVALID_ARGUMENT, "a library for the CPU takes no stream");
+  }
   virtual size_t getWorkspaceBytes() const = 0;
 };
 
@@ -54,8 +61,9 @@ private:
   std::list<std::vector<int64_t>> shapes;
 };
 
-/// Throws if this machine cannot run the model.
+/// These throw if this machine cannot run the model.
 std::unique_ptr<Device> openCpu(const Model &model);
+std::unique_ptr<Device> openGpu(const Model &model);
 
 } // namespace mod::runtime
 

@@ -126,10 +126,13 @@ void Session::run(const mod_tensor *inputs, const mod_tensor *outputs) {
     checkShape("output", program.outputs[i], outputs[i]);
     checkData("output", program.outputs[i], outputs[i]);
   }
-  uint64_t status = executor->run({sizes,
-                                   {inputs, program.inputs.size()},
-                                   {outputs, program.outputs.size()},
-                                   profile});
+  checkStatus(executor->run({sizes,
+                             {inputs, program.inputs.size()},
+                             {outputs, program.outputs.size()},
+                             profile}));
+}
+
+void Session::checkStatus(uint64_t status) const {
   if (!status)
     return;
   constexpr int checkBits = 64 - faultIndexBits;

@@ -13,6 +13,7 @@ public:
 
   void getOutputShape(const mod_tensor *inputs, size_t output, int64_t *shape);
   void run(const mod_tensor *inputs, const mod_tensor *outputs);
+  void synchronize() { checkStatus(executor->synchronize()); }
   void setProfiling(bool enabled);
 
   std::unique_ptr<Executor> executor;
@@ -23,6 +24,7 @@ private:
   void bind(const mod_tensor *inputs);
   void checkShape(const char *role, const Tensor &expected,
                   const mod_tensor &found) const;
+  void checkStatus(uint64_t status) const;
 
   const Program &program;
   std::vector<int64_t> sizes;

@@ -74,7 +74,7 @@ typedef struct mod_launch_profile {
   const char *label;
   double seconds;
   /* The multiply-adds of a matmul or an attention, the rows of anything else.
-   */
+   * A GPU does not count them. */
   int64_t work;
 } mod_launch_profile;
 
@@ -116,6 +116,13 @@ MOD_API mod_status mod_session_run(mod_session *session,
                                    const mod_tensor *inputs,
                                    const mod_tensor *outputs);
 MOD_API size_t mod_session_workspace_bytes(const mod_session *session);
+
+/* On a GPU, runs go to this CUstream or cudaStream_t; null is the default
+ * stream. It must live until the session is freed or is given another. */
+MOD_API mod_status mod_session_set_stream(mod_session *session, void *stream);
+/* A run whose tensors are all MOD_DEVICE returns as soon as it is queued. This
+ * waits for such runs, and reports an index that was out of range in any. */
+MOD_API mod_status mod_session_synchronize(mod_session *session);
 
 MOD_API void mod_session_set_profiling(mod_session *session, int32_t enabled);
 MOD_API const mod_launch_profile *

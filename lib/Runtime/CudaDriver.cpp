@@ -1,0 +1,102 @@
+//===- CudaDriver.cpp - NVIDIA's driver, found at run time ----------------===//
+
+#include "CudaDriver.h"
+
+#include "Failure.h"
+
+#include <dlfcn.h>
+
+using namespace mod::runtime;
+using namespace mod::runtime::cuda;
+
+/// The driver starts threads of its own, so it is never closed.
+static void *openDriver() {
+  void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (!library)
+    fail(MOD_UNSUPPORTED_DEVICE,
+         "the library needs NVIDIA's driver, or else compile it with "
+         "--target=cpu: ",
+         dlerror());
+  return library;
+}
+
+void *cuda::findSymbol(const char *name) {
+  static void *const library = openDriver();
+  void *address = dlsym(library, name);
+  if (!address)
+    fail(MOD_UNSUPPORTED_DEVICE, "NVIDIA's driver is too old: it lacks ", name);
+  return address;
+}
+
+const Driver &cuda::getDriver() {
+  static const Driver driver;
+  return driver;
+}
+
+static std::string getErrorName(int result) {
+  const char *name = nullptr;
+  getDriver().getErrorName.unchecked(result, &name);
+  return name ? name : "error " + std::to_string(result);
+}
+
+void cuda::check(int result, const char *call) {
+  if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
+    fail(MOD_UNSUPPORTED_DEVICE,
+         "NVIDIA's driver is too old: the library needs one for CUDA 12.0");
+  if (result != CUDA_SUCCESS)
+    fail(result == CUDA_ERROR_OUT_OF_MEMORY ? MOD_OUT_OF_MEMORY
+                                            : MOD_DEVICE_ERROR,
+         call, " failed with ", getErrorName(result));
+}
+
+Context::Context() {
+  const Driver &driver = getDriver();
+  if (int result = driver.init.unchecked(0); result != CUDA_SUCCESS)
+    fail(MOD_UNSUPPORTED_DEVICE,
+         "NVIDIA's driver finds no usable GPU: ", getErrorName(result));
+  CUctx_st *current = nullptr;
+  driver.getCurrentContext(&current);
+  if (current)
+    driver.getCurrentDevice(&device);
+  else
+    driver.getDevice(&device, 0);
+  driver.retainContext(&handle, device);
+}
+
+Context::~Context() { getDriver().releaseContext.unchecked(device); }
+
+int Context::getAttribute(int attribute) const {
+  int value = 0;
+  getDriver().getDeviceAttribute(&value, attribute, device);
+  return value;
+}
+
+Scope::~Scope() {
+  CUctx_st *popped = nullptr;
+  if (result == CUDA_SUCCESS)
+    getDriver().popContext.unchecked(&popped);
+}
+
+void Buffer::release() {
+  if (!address)
+    return;
+  Scope scope(context);
+  getDriver().synchronizeContext.unchecked();
+  getDriver().free.unchecked(address);
+  address = 0;
+  length = 0;
+}
+
+void Buffer::reserve(size_t bytes, const char *purpose) {
+  if (bytes <= length)
+    return;
+  release();
+  Address allocated = 0;
+  int result = getDriver().allocate.unchecked(&allocated, bytes);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY)
+    fail(MOD_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes of ", purpose,
+         " on the GPU");
+  check(result, getDriver().allocate.name);
+  address = allocated;
+  length = bytes;
+}

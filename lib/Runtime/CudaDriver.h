@@ -1,0 +1,181 @@
+//===- CudaDriver.h - NVIDIA's driver, found at run time --------*- C++ -*-===//
+//
+// A library needs no CUDA toolkit, to build or to run, so this declares the
+// part of cuda.h that it uses. test/Gpu/test_driver_header.py compares the two.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MOD_LIB_RUNTIME_CUDADRIVER_H
+#define MOD_LIB_RUNTIME_CUDADRIVER_H
+
+#include <cstddef>
+#include <memory>
+
+// NOLINTBEGIN(readability-identifier-naming, performance-enum-size)
+struct CUctx_st;
+struct CUmod_st;
+struct CUfunc_st;
+struct CUstream_st;
+struct CUevent_st;
+struct CUgraph_st;
+struct CUgraphExec_st;
+
+namespace mod::runtime::cuda {
+
+enum : int {
+  CUDA_SUCCESS = 0,
+  CUDA_ERROR_OUT_OF_MEMORY = 2,
+  CUDA_ERROR_NO_BINARY_FOR_GPU = 209,
+  CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222,
+  CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+  CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
+  CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+  CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+  CU_STREAM_NON_BLOCKING = 1,
+  CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+  CU_STREAM_CAPTURE_STATUS_NONE = 0,
+};
+// NOLINTEND(readability-identifier-naming, performance-enum-size)
+
+using Address = unsigned long long;
+
+/// Throws unless `result` is success.
+void check(int result, const char *call);
+
+void *findSymbol(const char *name);
+
+/// A function of the driver. Its enumerations are passed as int.
+template <typename... Parameters>
+struct Call {
+  Call(const char *name)
+      : name(name),
+        unchecked(reinterpret_cast<int (*)(Parameters...)>(findSymbol(name))) {}
+  void operator()(Parameters... arguments) const {
+    check(unchecked(arguments...), name);
+  }
+
+  const char *name;
+  int (*unchecked)(Parameters...);
+};
+
+/// The names are those of the versions that cuda.h has selected since
+/// CUDA 12.0.
+struct Driver {
+  // clang-format off
+  Call<unsigned> init{"cuInit"};
+  Call<int, const char **> getErrorName{"cuGetErrorName"};
+  Call<int *, int> getDevice{"cuDeviceGet"};
+  Call<int *, int, int> getDeviceAttribute{"cuDeviceGetAttribute"};
+  Call<CUctx_st **, int> retainContext{"cuDevicePrimaryCtxRetain"};
+  Call<int> releaseContext{"cuDevicePrimaryCtxRelease_v2"};
+  Call<CUctx_st *> pushContext{"cuCtxPushCurrent_v2"};
+  Call<CUctx_st **> popContext{"cuCtxPopCurrent_v2"};
+  Call<CUctx_st **> getCurrentContext{"cuCtxGetCurrent"};
+  Call<int *> getCurrentDevice{"cuCtxGetDevice"};
+  Call<> synchronizeContext{"cuCtxSynchronize"};
+
+  Call<CUmod_st **, const void *> loadModule{"cuModuleLoadData"};
+  Call<CUmod_st *> unloadModule{"cuModuleUnload"};
+  Call<CUfunc_st **, CUmod_st *, const char *> getFunction{"cuModuleGetFunction"};
+  Call<CUfunc_st *, int, int> setFunctionAttribute{"cuFuncSetAttribute"};
+  Call<CUfunc_st *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream_st *, void **, void **> launch{"cuLaunchKernel"};
+
+  Call<Address *, size_t> allocate{"cuMemAlloc_v2"};
+  Call<Address> free{"cuMemFree_v2"};
+  Call<void *, int, Address> getPointerAttribute{"cuPointerGetAttribute"};
+  Call<Address, const void *, size_t, CUstream_st *> copyToDevice{"cuMemcpyHtoDAsync_v2"};
+  Call<void *, Address, size_t, CUstream_st *> copyToHost{"cuMemcpyDtoHAsync_v2"};
+  Call<Address, Address, size_t, CUstream_st *> copyOnDevice{"cuMemcpyDtoDAsync_v2"};
+  Call<Address, unsigned char, size_t, CUstream_st *> fill{"cuMemsetD8Async"};
+
+  Call<CUstream_st **, unsigned> createStream{"cuStreamCreate"};
+  Call<CUstream_st *> destroyStream{"cuStreamDestroy_v2"};
+  Call<CUstream_st *> synchronizeStream{"cuStreamSynchronize"};
+  Call<CUstream_st *, CUevent_st *, unsigned> waitForEvent{"cuStreamWaitEvent"};
+  Call<CUevent_st **, unsigned> createEvent{"cuEventCreate"};
+  Call<CUevent_st *> destroyEvent{"cuEventDestroy_v2"};
+  Call<CUevent_st *, CUstream_st *> recordEvent{"cuEventRecord"};
+  Call<float *, CUevent_st *, CUevent_st *> getElapsedTime{"cuEventElapsedTime"};
+
+  Call<CUstream_st *, int> beginCapture{"cuStreamBeginCapture_v2"};
+  Call<CUstream_st *, CUgraph_st **> endCapture{"cuStreamEndCapture"};
+  Call<CUstream_st *, int *> getCaptureStatus{"cuStreamIsCapturing"};
+  Call<CUgraphExec_st **, CUgraph_st *, unsigned long long> instantiateGraph{"cuGraphInstantiateWithFlags"};
+  Call<CUgraphExec_st *, CUstream_st *> launchGraph{"cuGraphLaunch"};
+  Call<CUgraph_st *> destroyGraph{"cuGraphDestroy"};
+  Call<CUgraphExec_st *> destroyExecutable{"cuGraphExecDestroy"};
+  // clang-format on
+};
+
+/// Throws if there is no driver.
+const Driver &getDriver();
+
+/// A device's primary context, which the CUDA runtime and PyTorch use too.
+class Context {
+public:
+  /// On the calling thread's current device, or else the first.
+  Context();
+  Context(const Context &) = delete;
+  ~Context();
+  int getAttribute(int attribute) const;
+
+  int device = 0;
+  CUctx_st *handle = nullptr;
+};
+
+/// Makes a context current, and then leaves the thread as it found it.
+class Scope {
+public:
+  explicit Scope(const Context &context)
+      : result(getDriver().pushContext.unchecked(context.handle)) {}
+  Scope(const Scope &) = delete;
+  ~Scope();
+
+private:
+  /// If this is a failure, so is every call that needs the context.
+  int result;
+};
+
+/// Destroys a handle in its context. There is nobody to report a failure to.
+template <typename T, Call<T *> Driver::*Destroy>
+struct Destroyer {
+  void operator()(T *handle) const {
+    Scope scope(*context);
+    (getDriver().*Destroy).unchecked(handle);
+  }
+  const Context *context;
+};
+template <typename T, Call<T *> Driver::*Destroy>
+using Owned = std::unique_ptr<T, Destroyer<T, Destroy>>;
+
+using Module = Owned<CUmod_st, &Driver::unloadModule>;
+using Stream = Owned<CUstream_st, &Driver::destroyStream>;
+using Event = Owned<CUevent_st, &Driver::destroyEvent>;
+using Graph = Owned<CUgraph_st, &Driver::destroyGraph>;
+using Executable = Owned<CUgraphExec_st, &Driver::destroyExecutable>;
+
+/// Device memory.
+class Buffer {
+public:
+  explicit Buffer(const Context &context) : context(context) {}
+  Buffer(const Buffer &) = delete;
+  ~Buffer() { release(); }
+
+  /// Ensures at least `bytes`. Growing waits for the device, and loses the
+  /// contents. `purpose` is for the message if there is too little memory.
+  void reserve(size_t bytes, const char *purpose);
+  Address data() const { return address; }
+  size_t size() const { return length; }
+
+private:
+  void release();
+
+  const Context &context;
+  Address address = 0;
+  size_t length = 0;
+};
+
+} // namespace mod::runtime::cuda
+
+#endif // MOD_LIB_RUNTIME_CUDADRIVER_H
