@@ -167,7 +167,8 @@ void Block::runTogether(mlir::Region &region, ArrayRef<Site> sites,
     write();
 }
 
-std::optional<Memory> Block::findRow(mlir::Region &region, Site site) {
+std::optional<Memory> Block::findElement(mlir::Region &region,
+                                         const Site &site) {
   mlir::Value offset = region.getArguments().back();
   while (offset.hasOneUse() && llvm::isa<arith::AddIOp>(*offset.user_begin()))
     offset = offset.user_begin()->getResult(0);
@@ -179,9 +180,8 @@ std::optional<Memory> Block::findRow(mlir::Region &region, Site site) {
       !offset.hasOneUse())
     return std::nullopt;
   // Nothing uses the element that this loads.
-  site.push_back(Lanes::from(e.integer(0), chunkBytes));
   run(region, site);
-  Memory row = locate(load.getBuffer(), offset);
-  row.element = nn::getElement(load.getBuffer());
-  return row;
+  Memory found = locate(load.getBuffer(), offset);
+  found.element = nn::getElement(load.getBuffer());
+  return found;
 }

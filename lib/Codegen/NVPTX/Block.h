@@ -65,7 +65,7 @@ public:
                    Val isWriter = {});
   /// Where `region` reads, if all it does is to load elements that follow each
   /// other along its last argument, without a guard.
-  std::optional<Memory> findRow(mlir::Region &region, Site site);
+  std::optional<Memory> findElement(mlir::Region &region, const Site &site);
 
   using Regions::e;
   const Precision precision;

@@ -192,9 +192,10 @@ SmallVector<Variant> gpu::getVariants(kernel::MatMulOp op) {
   Dim columns = getExtent(op.getColumns());
   SmallVector<Variant> variants;
   for (Tiling tiling : tilings) {
-    // A tile would be at least half empty.
+    // A tile would be half empty, or its product less work than its epilogue.
     if (tiling.side > std::end(tilings)[-1].side &&
-        columns.isAtMost(tiling.side / 2))
+        (columns.isAtMost(tiling.side / 2) ||
+         getExtent(op.getDepth()).isAtMost(tiling.side / 2)))
       continue;
     Dim down = op.getPacked() ? ceilDiv(batches * rows, tiling.side)
                               : batches * ceilDiv(rows, tiling.side);

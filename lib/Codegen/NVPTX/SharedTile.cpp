@@ -59,7 +59,9 @@ TileLoader::TileLoader(const SharedTile &shape, mlir::Region &region, Val width,
   for (int64_t row = 0; row < shape.rows; row += shape.getRowsAtOnce())
     rows.push_back(getRow(shape.ownRow + row));
   for (const Row &row : rows) {
-    std::optional<Memory> source = b.findRow(region, row.site);
+    Site site = row.site;
+    site.push_back(Lanes::from(widen(shape.ownColumn), shape.chunk));
+    std::optional<Memory> source = b.findElement(region, site);
     if (source && source->element == b.getOperandType() &&
         source->alignment >= chunkBytes && piece == shape.chunk)
       sources.push_back(*source);
@@ -87,9 +89,8 @@ void TileLoader::fill(const SharedTile &tile, Val firstColumn) const {
   if (!sources.empty())
     return tile.forOwnChunks([&](Offset offset, Memory to) {
       int64_t i = offset.rows / tile.getRowsAtOnce();
-      b.startCopy(
-          to, sources[i] + widen(tile.ownColumn) + firstColumn + offset.columns,
-          isInside(rows[i], ownColumn + offset.columns));
+      b.startCopy(to, sources[i] + firstColumn + offset.columns,
+                  isInside(rows[i], ownColumn + offset.columns));
     });
   b.e.loop(0, tile.chunk, piece, [&](Val i) {
     tile.forOwnChunks([&](Offset offset, Memory to) {

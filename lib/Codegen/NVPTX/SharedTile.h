@@ -79,7 +79,8 @@ private:
   int64_t piece;
   bool isRagged;
   SmallVector<Row> rows;
-  /// Where each of `rows` begins, if they can be copied as they are.
+  /// This thread's first chunk of each of `rows`, if they can be copied as they
+  /// are.
   SmallVector<Memory> sources;
 };
 
