@@ -26,7 +26,7 @@ static int64_t knob(const char *n, int64_t d) {
   return v ? atoi(v) : d;
 }
 /// A block's chunk and two panels' fit in 1 MiB of L2 together.
-static int64_t blockRows = knob("MC", 128), mostDepth = knob("KC", 768);
+static int64_t blockRows = knob("MC", 128), mostDepth = knob("KC", 128);
 /// How many panels' partial sums are kept from one chunk to the next.
 static int64_t mostPanels = knob("NP", 16);
 static constexpr int64_t floatsPerLine = 16;
@@ -81,7 +81,7 @@ MatMul::MatMul(kernel::MatMulOp op) : op(op) {
   stride = chunk / floatsPerLine % 2
                ? chunk
                : chunk + floatsPerLine; // Spreads rows over L1's sets.
-  grain = knob("GR", 8);
+  grain = knob("GR", 2);
 }
 
 /// The rows that are cut into blocks: all in use, or else a batch's bound.

@@ -168,6 +168,10 @@ static Dim resolveBound(Node &n, const Dim &bound, const Dim &extent,
   std::optional<int64_t> constant = bound.getConstant();
   if (constant && (*constant >= INT32_MAX || *constant <= -INT32_MAX))
     return *constant > 0 ? extent + low : Dim(low);
+  // max(1 - S, 0) is 0 for any length but 0, and must be known to be.
+  Dim ifNotEmpty = bound.substitute([](const Atom *s) { return Dim(s) + 1; });
+  if (!constant && ifNotEmpty.isConstant())
+    return resolveBound(n, n.unify(bound, ifNotEmpty), extent, low);
   Dim position = bound.isAtMost(0) && bound != 0 ? bound + extent : bound;
   if (constant && (extent.isConstant() || std::abs(*constant) > 1))
     return *constant < 0 ? max(position, low) : min(position, extent + low);

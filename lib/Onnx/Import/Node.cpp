@@ -50,9 +50,30 @@ static SmallVector<Scalar> evaluateOrFail(Value tensor) {
   return *elements;
 }
 
+/// Drops a min or a max that the model's limits decide, as in min(S, 1024).
+static Dim simplify(const Dim &dim, ArrayRef<Dim> assumptions) {
+  auto isAtMost = [&](const Dim &a, const Dim &b) {
+    return llvm::any_of(
+        assumptions, [&](const Dim &slack) { return a.isAtMost(b - slack); });
+  };
+  for (const Dim::Term &term : dim.getTerms()) {
+    const Atom *atom = term.atoms.size() == 1 ? term.atoms[0] : nullptr;
+    if (!atom || (atom->kind != Atom::Min && atom->kind != Atom::Max))
+      continue;
+    for (auto [low, high] :
+         {std::pair(atom->lhs, atom->rhs), {atom->rhs, atom->lhs}})
+      if (isAtMost(low, high))
+        return dim + ((atom->kind == Atom::Min ? low : high) - Dim(atom)) *
+                         term.coefficient;
+  }
+  return dim;
+}
+
 Shape Node::toDims(Value tensor) {
-  return llvm::map_to_vector(evaluateOrFail(toI64(tensor)),
-                             [](const Scalar &s) { return std::get<Dim>(s); });
+  return llvm::map_to_vector(
+      evaluateOrFail(toI64(tensor)), [&](const Scalar &size) {
+        return simplify(std::get<Dim>(size), getAssumptions(model));
+      });
 }
 
 Dim Node::toDim(Value tensor) { return toDims(reshape(tensor, Dim(1)))[0]; }

@@ -36,12 +36,14 @@ inline constexpr int64_t smallTensorSize = 32;
 /// An integer or boolean, or a float.
 using Scalar = std::variant<Dim, double>;
 
-/// Sizes, and inputs of all ones, under which to evaluate. Weights are read.
+/// What to assume in order to evaluate more. Inputs are then all ones, and
+/// weights are read.
 struct Probe {
-  function_ref<Dim(const Dim &)> bind;
-  /// The tensor to read in place of the result of another dialect's op, or
-  /// null.
-  function_ref<mlir::Value(mlir::Operation *)> forward;
+  virtual ~Probe() = default;
+  virtual Dim bind(const Dim &size) const = 0;
+  /// An element of the result of another dialect's op.
+  virtual std::optional<Scalar> guess(mlir::Operation *op,
+                                      ArrayRef<Dim> index) const = 0;
 };
 
 std::optional<Scalar> evaluate(mlir::Value value, ArrayRef<Dim> index,

@@ -70,7 +70,11 @@ static void route(const TransformerBlock &block, int64_t number,
   mlir::OpBuilder builder(block.output.getDefiningOp());
   Builder b(builder, mlir::NameLoc::get(
                          builder.getStringAttr(toText(routerPrefix, number))));
-  Value x = toTokenMajor(b, block.input, getShape(block.input), layout);
+  // A static batch of 1 leaves its own axis among each token's.
+  auto toRows = [&](Value tokens) {
+    return b.reshapeAxes(tokens, 2, getRank(tokens), getDim(tokens, -1));
+  };
+  Value x = toRows(toTokenMajor(b, block.input, getShape(block.input), layout));
   Value scores = buildScores(b, x, settings.router, number, settings.seed);
   Value real = buildRealTokens(b, block.attention, layout.batch.size);
   RouteOp route = createRoute(builder, b.loc, settings.select, scores, real,
@@ -79,13 +83,29 @@ static void route(const TransformerBlock &block, int64_t number,
 
   RoutedClone clone(builder, layouts, route, settings.keys, dense);
   Value before = clone.get(block.input);
-  Value updates = b.sub(clone.get(block.output), before);
+  Value updates = toRows(b.sub(clone.get(block.output), before));
   Value y = ScatterAddOp::create(builder, b.loc, x.getType(), updates, x,
                                  route.getRows(), gates);
   if (layout.token.axis < layout.batch.axis)
     y = b.swapAxes(y, 0, 1);
   Value output = block.output;
   output.replaceAllUsesWith(b.reshape(y, getShape(output)));
+}
+
+/// Passes each block's input through an identity, so that no fold reaches from
+/// one block into the one before.
+static SmallVector<mlir::UnrealizedConversionCastOp>
+pinInputs(llvm::MutableArrayRef<TransformerBlock> blocks) {
+  SmallVector<mlir::UnrealizedConversionCastOp> pins;
+  for (TransformerBlock &block : blocks) {
+    mlir::OpBuilder builder(block.input.getContext());
+    builder.setInsertionPointAfterValue(block.input);
+    auto pin = mlir::UnrealizedConversionCastOp::create(
+        builder, block.input.getLoc(), block.input.getType(), block.input);
+    block.input.replaceAllUsesExcept(pin.getResult(0), pin);
+    block.input = pins.emplace_back(pin).getResult(0);
+  }
+  return pins;
 }
 
 namespace {
@@ -114,7 +134,8 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
         OptionText(capacity, paper ? "0.125" : "0.5")
             .asCapacities(listed.size());
 
-    // Last first, since routing a block replaces the next one's input.
+    auto pins = pinInputs(found);
+    // Last first, since routing a block replaces its output.
     for (int64_t number : llvm::reverse(llvm::seq<int64_t>(found.size()))) {
       int64_t *entry = llvm::find(listed, number);
       if (entry == listed.end())
@@ -133,6 +154,8 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
       }
       removeDeadOps(model);
     }
+    for (mlir::UnrealizedConversionCastOp pin : pins)
+      pin.replaceAllUsesWith(pin.getInputs());
     removeRedundancy(model);
     if (settings.router != Router::Random)
       mlir::emitRemark(getOperation().getLoc())

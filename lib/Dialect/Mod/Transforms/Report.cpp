@@ -29,13 +29,23 @@ struct Row {
 };
 
 /// Values for a model's symbols. Any other, such as a cache's length, is 0.
-struct Sizes {
+struct Sizes final : Probe {
   int64_t operator()(const Dim &dim) const {
     return *dim.substitute([&](const Atom *symbol) {
                  return Dim(values.lookup(symbol));
                })
                 .getConstant();
   }
+  Dim bind(const Dim &size) const override { return (*this)(size); }
+  /// As if every token were selected.
+  std::optional<Scalar> guess(Operation *op,
+                              ArrayRef<Dim> index) const override {
+    if (auto gather = llvm::dyn_cast<GatherOp>(op))
+      return evaluate(gather.getSource(), index, this);
+    auto route = llvm::dyn_cast<RouteOp>(op);
+    return route ? std::optional(bind(route.getSlots())) : std::nullopt;
+  }
+
   llvm::DenseMap<const Atom *, int64_t> values;
 };
 } // namespace
@@ -43,15 +53,9 @@ struct Sizes {
 /// Whether the first token cannot see the second. This is only a label: a probe
 /// cannot tell a long window from no window.
 static bool looksCausal(AttentionOp attention, const Sizes &sizes) {
-  auto bind = [&](const Dim &dim) { return Dim(sizes(dim)); };
-  // Probe as if every token were selected.
-  auto forward = [](Operation *op) {
-    return llvm::isa<GatherOp>(op) ? op->getOperand(0) : mlir::Value();
-  };
-  Probe probe{bind, forward};
   return llvm::any_of(attention.getMasks(), [&](mlir::Value mask) {
     std::optional<Scalar> element =
-        evaluate(mask, getBroadcastIndex(mask, {0, 0, 0, 1}), &probe);
+        evaluate(mask, getBroadcastIndex(mask, {0, 0, 0, 1}), &sizes);
     return element &&
            (isBool(mask) ? std::get<Dim>(*element) == 0
                          : std::get<double>(*element) <= hidingAddend);
@@ -79,8 +83,11 @@ static Row measure(const TransformerBlock &block, Sizes sizes) {
   AttentionOp attention = block.attention;
   OpSet ops = block.getOps();
   Row row;
-  row.causal = looksCausal(attention, sizes);
   RouteOp route = block.getRoute();
+  if (route)
+    sizes.values[route.getSlots().getSymbol()] =
+        sizes(getDim(route.getScores(), 1));
+  row.causal = looksCausal(attention, sizes);
   if (!route) {
     row.tokens = sizes(getDim(attention, 1));
     row.dense = row.routed = measure(ops, sizes, row.causal);

@@ -284,8 +284,7 @@ Result Evaluator::at(Value value, ArrayRef<Dim> unbound) const {
                        getElement(value));
       })
       .Default([&](Operation *) {
-        Value other = probe ? probe->forward(op) : Value();
-        return other ? at(other, index) : std::nullopt;
+        return probe ? probe->guess(op, index) : std::nullopt;
       });
 }
 
