@@ -26,9 +26,7 @@ from triton.compiler import ASTSource
 
 
 @triton.jit
-def matmul(
-    a: tl.tensor, b: tl.tensor, c: tl.tensor, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr
-) -> None:
+def matmul(a: tl.tensor, b: tl.tensor, c: tl.tensor, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr) -> None:
     rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     total = tl.zeros((TILE, TILE), tl.float32)
@@ -41,9 +39,7 @@ def matmul(
 
 
 @triton.jit
-def arithmetic(
-    x: tl.tensor, y: tl.tensor, rounded: tl.tensor, total: tl.tensor, product: tl.tensor
-) -> None:
+def arithmetic(x: tl.tensor, y: tl.tensor, rounded: tl.tensor, total: tl.tensor, product: tl.tensor) -> None:
     at = tl.program_id(0) * 512 + tl.arange(0, 512)
     left = tl.load(x + at).to(tl.float16)
     right = tl.load(y + at)
@@ -70,9 +66,7 @@ class Buffer:
         return 8 * self.values.itemsize
 
 
-def write_case(
-    folder: Path, kernel: Any, grid: list[int], buffers: Mapping[str, Buffer], **constants: int
-) -> None:
+def write_case(folder: Path, kernel: Any, grid: list[int], buffers: Mapping[str, Buffer], **constants: int) -> None:
     signature = {name: f"*fp{buffer.bits}" for name, buffer in buffers.items()}
     signature |= dict.fromkeys(constants, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(buffers))}
@@ -92,8 +86,7 @@ def write_case(
         "grid": grid,
         "block": [128, 1, 1],
         "dynamic_shared_bytes": compiled.metadata.shared,
-        "args": [{"kind": "buffer", "buffer": name} for name in buffers]
-        + [{"kind": "null"}] * scratch,
+        "args": [{"kind": "buffer", "buffer": name} for name in buffers] + [{"kind": "null"}] * scratch,
         "buffers": {name: buffer.save(folder, name) for name, buffer in buffers.items()},
     }
     (folder / "kernel.ptx").write_text(ptx)

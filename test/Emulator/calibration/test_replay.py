@@ -55,9 +55,7 @@ def write_case(folder: Path, addend: float = 0.5, threads: int = 8, target: str 
 
 def replay(cases: Path, **environment: str) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, str(HERE / "replay.py"), str(cases), f"--libcuda={LIBRARY}"]
-    return subprocess.run(
-        command, capture_output=True, text=True, check=False, env=os.environ | environment
-    )
+    return subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | environment)
 
 
 def test_reports_each_case(tmp_path: Path) -> None:

@@ -1,0 +1,247 @@
+// RUN: mod-opt %s --split-input-file --verify-diagnostics
+
+func.func @f(%a: tensor<?xf32>) {
+  // expected-error @+1 {{whose dynamic dimensions are named}}
+  %0 = nn.map neg %a : (tensor<?xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{expected a shape with '?' just where [n, 2] is symbolic}}
+  %0 = nn.iota : tensor<?x?xi64, #nn.dims<n, 2>>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{expected floordiv, mod, min or max, got pow}}
+  %0 = nn.iota : tensor<?xi64, #nn.dims<pow(n, 2)>>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{cannot divide n by 0}}
+  %0 = nn.iota : tensor<?xi64, #nn.dims<floordiv(n, 0)>>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{expected a result of 1 integers}}
+  %0 = nn.constant sizes<n> : tensor<2xi64>
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{expected a static shape}}
+  %0 = nn.weight "w" : tensor<?xf32, #nn.dims<n>>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>) {
+  // expected-error @+1 {{expected 2 operands for add, got 1}}
+  %0 = nn.map add %a : (tensor<2xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>, %b: tensor<3xf32>) {
+  // expected-error @+1 {{shapes [2] and [3] do not broadcast}}
+  %0 = nn.map add %a, %b : (tensor<2xf32>, tensor<3xf32>) -> tensor<3xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>, %b: tensor<2xf16>) {
+  // expected-error @+1 {{expected operands of one type, got f32 and f16}}
+  %0 = nn.map add %a, %b : (tensor<2xf32>, tensor<2xf16>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>) {
+  // expected-error @+1 {{expected booleans for not, got f32}}
+  %0 = nn.map not %a : (tensor<2xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xi64>) {
+  // expected-error @+1 {{cannot apply exp to i64}}
+  %0 = nn.map exp %a : (tensor<2xi64>) -> tensor<2xi64>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>, %b: tensor<2xf32>) {
+  // expected-error @+1 {{expected result tensor<2xi1>, got tensor<2xf32>}}
+  %0 = nn.map lt %a, %b : (tensor<2xf32>, tensor<2xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<3xf32>, %b: tensor<3xf32>, %c: tensor<3xf32>) {
+  // expected-error @+1 {{expected an even last dimension, got 3}}
+  %0 = nn.rope %a, %b, %c : (tensor<3xf32>, tensor<3xf32>, tensor<3xf32>) -> tensor<3xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>) {
+  // expected-error @+1 {{cannot reshape [2] to [3]}}
+  %0 = nn.reshape %a : (tensor<2xf32>) -> tensor<3xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2x2xf32>) {
+  // expected-error @+1 {{expected a permutation of 2 axes}}
+  %0 = nn.transpose %a [1, 1] : (tensor<2x2xf32>) -> tensor<2x2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>) {
+  // expected-error @+1 {{cannot broadcast [2] to [1]}}
+  %0 = nn.broadcast %a : (tensor<2xf32>) -> tensor<1xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<4xf32>) {
+  // expected-error @+1 {{element 4 lies outside an axis of 4}}
+  %0 = nn.slice %a axis 0 from <3> : (tensor<4xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<4xf32>) {
+  // expected-error @+1 {{expected one start and a step other than 0}}
+  %0 = nn.slice %a axis 0 from <0> {step = 0} : (tensor<4xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<1x2xf32>, %b: tensor<1x3xf32>) {
+  // expected-error @+1 {{expected an operand of shape [1, 2], got [1, 3]}}
+  %0 = nn.concat %a, %b axis 0 : (tensor<1x2xf32>, tensor<1x3xf32>) -> tensor<2x2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>) {
+  // expected-error @+1 {{expected an axis below 1, got 1}}
+  %0 = nn.softmax %a axis 1 : (tensor<2xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xi1>) {
+  // expected-error @+1 {{expected numbers, got booleans}}
+  %0 = nn.cumsum %a axis 0 : (tensor<2xi1>) -> tensor<2xi1>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<3x1xi64>) {
+  // expected-error @+1 {{expected indices of shape [2, 1], got [3, 1]}}
+  %0 = nn.take_along %a[%b] axis 1 : (tensor<2x4xf32>, tensor<3x1xi64>) -> tensor<2x1xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>, %b: tensor<1xi64>, %c: tensor<1xf32>) {
+  // expected-error @+1 {{expected a matrix and a vector of indices}}
+  %0 = nn.put %a, %b, %c : (tensor<2xf32>, tensor<1xi64>, tensor<1xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>, %b: tensor<3xf32>) {
+  // expected-error @+1 {{expected a scale or bias of shape [2], got [3]}}
+  %0 = nn.norm rms %a scale %b {epsilon = 0.0 : f32} : (tensor<2xf32>, tensor<3xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2x3xf32>, %b: tensor<2x3xf32>) {
+  // expected-error @+1 {{cannot multiply [2, 3] by [2, 3]}}
+  %0 = nn.matmul %a, %b : (tensor<2x3xf32>, tensor<2x3xf32>) -> tensor<2x3xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<1x2x4xf32>, %b: tensor<1x2x1xf32>) {
+  // expected-error @+1 {{expected positive strides, dilations and groups}}
+  %0 = nn.conv %a, %b {strides = array<i64: 0>, dilations = array<i64: 1>, groups = 1} : (tensor<1x2x4xf32>, tensor<1x2x1xf32>) -> tensor<1x1x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<1x2x4xf32>, %b: tensor<1x3x1xf32>) {
+  // expected-error @+1 {{cannot convolve [1, 2, 4] with [1, 3, 1]}}
+  %0 = nn.conv %a, %b {strides = array<i64: 1>, dilations = array<i64: 1>, groups = 1} : (tensor<1x2x4xf32>, tensor<1x3x1xf32>) -> tensor<1x1x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<2xf32>, %b: tensor<2xf32>, %c: tensor<2xf32>) {
+  // expected-error @+1 {{expected operands of rank 4}}
+  %0 = nn.attention %a, %b, %c {scale = 1.0 : f32} : (tensor<2xf32>, tensor<2xf32>, tensor<2xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<1x1x3x4xf32>, %b: tensor<1x1x2x4xf32>, %c: tensor<1x1x2x4xf32>) {
+  // expected-error @+1 {{expected 2 groups to divide 3 heads}}
+  %0 = nn.attention %a, %b, %c {scale = 1.0 : f32} : (tensor<1x1x3x4xf32>, tensor<1x1x2x4xf32>, tensor<1x1x2x4xf32>) -> tensor<1x1x3x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<1x1x0x4xf32>, %b: tensor<1x1x2x4xf32>, %c: tensor<1x1x2x4xf32>) {
+  // expected-error @+1 {{expected static heads and head sizes, got 0}}
+  %0 = nn.attention %a, %b, %c {scale = 1.0 : f32} : (tensor<1x1x0x4xf32>, tensor<1x1x2x4xf32>, tensor<1x1x2x4xf32>) -> tensor<1x1x0x4xf32>
+  return
+}
+
+// -----
+
+func.func @f(%a: tensor<1x1x1x4xf32>, %b: tensor<1x1x1x4xf32>, %c: tensor<1x1x1x4xf32>, %d: tensor<1x1x1x1xi64>) {
+  // expected-error @+1 {{expected a float or i1 mask}}
+  %0 = nn.attention %a, %b, %c masks %d {scale = 1.0 : f32} : (tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1x1x1x1xi64>) -> tensor<1x1x1x4xf32>
+  return
+}

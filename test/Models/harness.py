@@ -1,0 +1,61 @@
+"""Running a model in ONNX Runtime and as a compiled library."""
+
+import shlex
+import subprocess
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+import mod_mlir
+from mod_mlir._tools import find_tool, run_tool
+
+TOLERANCE = 2e-5
+CPUS = ["native", "avx2"]
+
+
+def run_onnxruntime(path, feed):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
+
+
+def rewrite(path, name, *passes):
+    """Runs mod-opt, and returns the file `name` that it wrote beside `path`."""
+    run_tool("mod-opt", path, *passes, "-o", path.with_name(name))
+    return path.with_name(name)
+
+
+def build(path, *flags, threads=2):
+    run_tool("mod-compile", path, *flags, "-o", path.with_suffix(".so"))
+    return mod_mlir.load(path.with_suffix(".so"), threads)
+
+
+def write_text_model(path, text, opset=20, weights=None):
+    """Saves a graph in ONNX's text form, with `weights` as more initializers."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>\n{text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in (weights or {}).items())
+    onnx.save(model, path)
+    return path
+
+
+def assert_close(got, expected, where=..., tolerance=TOLERANCE):
+    """Floats agree to `tolerance` of the largest expected value, and other types exactly."""
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    got, expected = got[where], expected[where]
+    if expected.dtype.kind != "f":
+        np.testing.assert_array_equal(got, expected)
+    else:
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * float(largest))
+
+
+def assert_refused(command, *texts, **options):
+    """The command exits with 1, and prints an error with all of `texts`."""
+    tool, *arguments = shlex.split(command)
+    done = subprocess.run([find_tool(tool), *arguments], capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 1, done.stderr
+    for text in ("error:", *texts):
+        assert text in done.stderr

@@ -1,0 +1,174 @@
+"""What ONNX files can hold besides ops, and the ways in which they can be wrong."""
+
+import random
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime, write_text_model
+from mod_mlir._tools import find_tool, run_tool
+from op_cases import Case
+from transformer import make_inputs
+
+X = np.arange(6, dtype="f4").reshape(2, 3)
+
+
+def test_functions_with_defaults_and_overloads(tmp_path):
+    header = '<domain: "com.microsoft", opset_import: ["": 20]{}>'
+    text = f"""main (float[N, 3] x) => (y) {{
+          a = com.microsoft.Scale(x) \n b = com.microsoft.Scale<by = 3.0>(a) \n y = com.microsoft.Scale:negate(b) }}
+        {header.format("")}
+        Scale <by: float = 2.0> (x) => (y) {{ c = Constant<value_float: float = @by>() \n y = Mul(x, c) }}
+        {header.format(', overload: "negate"')}
+        Scale (x) => (y) {{ y = Neg(x) }}"""
+    assert_close(build(write_text_model(tmp_path / "m.onnx", text))(x=X)["y"], -6 * X)
+
+
+def test_a_branch_that_shapes_decide(tmp_path):
+    text = """main (float[N, 3] x) => (y) <int64[1] three = {3}> {
+        width = Shape<start = 1>(x) \n c = Equal(width, three)
+        y = If(c) <then_branch = a () => (t) { t = Neg(x) }, else_branch = b () => (e) { e = Identity(x) }> }"""
+    assert_close(build(write_text_model(tmp_path / "m.onnx", text))(x=X)["y"], -X)
+
+
+def test_bfloat16(tmp_path):
+    w = np.linspace(-1, 1, 15).reshape(3, 5).astype(ml_dtypes.bfloat16)
+    path = write_text_model(tmp_path / "m.onnx", "main (bfloat16[N, 3] x) => (y) { y = MatMul(x, w) }", 20, {"w": w})
+    got = build(rewrite(path, "exported.onnx"))(x=X.astype(w.dtype))["y"]
+    assert got.dtype == w.dtype
+    assert_close(got.astype("f4"), (X @ w.astype("f4")).astype(w.dtype).astype("f4"))
+
+
+def test_equal_and_transposed_matrices_are_tied(tmp_path):
+    text = "main (float[N, 2] x) => (y) { p = MatMul(x, a) \n q = MatMul(p, b) \n y = MatMul(q, c) }"
+    path = write_text_model(tmp_path / "m.onnx", text, weights={"a": X, "b": X.T, "c": X})
+    exported = rewrite(path, "exported.onnx")
+    assert [w.name for w in onnx.load(exported).graph.initializer] == ["a"]
+    assert_close(build(exported)(x=X.T)["y"], X.T @ X @ X.T @ X)
+
+
+def test_dimensions_that_must_be_equal_get_one_name(tmp_path):
+    text = "main (float[P] a, float[S] b, float[total] m) => (y) { c = Concat<axis = 0>(a, b) \n y = Add(c, m) }"
+    assert '#nn.dims<P + S>> {nn.name = "m"}' in run_tool("mod-opt", write_text_model(tmp_path / "m.onnx", text))
+
+
+def test_a_routed_file_is_valid_deterministic_and_keeps_its_names(folder):
+    model = onnx.load("dense.onnx")
+    model.doc_string, model.model_version = "about", 7
+    onnx.helper.set_model_props(model, {"licence": "none"})
+    onnx.save(model, "dense.onnx")
+    first, second = (rewrite(folder / "dense.onnx", name, "--mod-convert") for name in ("a.onnx", "b.onnx"))
+    assert first.read_bytes() == second.read_bytes()
+    routed = onnx.load(rewrite(rewrite(first, "a.mlir"), "c.onnx"))
+    onnx.checker.check_model(routed, full_check=True)
+    assert (routed.doc_string, routed.model_version, routed.metadata_props) == ("about", 7, model.metadata_props)
+    assert (routed.graph.input, routed.graph.output) == (model.graph.input, model.graph.output)
+    assert {f.name for f in routed.functions} == {"RouteTopK", "Gather", "ScatterAdd", "StopGradient"}
+    feed = make_inputs([9, 4])
+    assert_close(run_onnxruntime(folder / "c.onnx", feed)["output"], run_onnxruntime(first, feed)["output"])
+
+
+def test_weights_over_2_gib_go_beside_the_model(tmp_path):
+    size = 2**29 + 5
+    with (tmp_path / "huge.data").open("wb") as data:
+        data.seek(4 * (size - 3))
+        data.write(X[1].tobytes())
+    model = onnx.load(write_text_model(tmp_path / "m.onnx", "main (int64[N] i) => (y) { y = Gather(w, i) }"))
+    weight = model.graph.initializer.add(name="w", dims=[size], data_type=1, data_location=onnx.TensorProto.EXTERNAL)
+    weight.external_data.add(key="location", value="huge.data")
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    try:
+        exported = rewrite(tmp_path / "m.onnx", "exported.onnx")
+        assert exported.stat().st_size < 4096
+        assert_close(run_onnxruntime(exported, {"i": np.array([-3, -2, -1])})["y"], X[1])
+    finally:
+        (tmp_path / "exported.onnx.data").unlink(missing_ok=True)
+
+
+def test_bad_external_data(folder):
+    onnx.save(onnx.load("dense.onnx"), "m.onnx", save_as_external_data=True, location="m.data")
+    run_tool("mod-opt", "m.onnx", "-o", "whole.onnx")
+    (folder / "m.data").write_bytes(b"short")
+    assert_refused("mod-opt m.onnx", "m.onnx: tensor 'w", "m.data is truncated")
+    (folder / "m.data").unlink()
+    assert_refused("mod-opt m.onnx", "cannot read ./m.data")
+    (folder / "m.onnx").write_bytes((folder / "m.onnx").read_bytes().replace(b"m.data", b"../abc"))
+    assert_refused("mod-opt m.onnx", "must lie inside the model's folder")
+
+
+@pytest.mark.parametrize("tool", ["mod-opt", "mod-compile --emit=nn", "mod-run"])
+def test_files_that_are_not_onnx(folder, tool):
+    whole = (folder / "dense.onnx").read_bytes()
+    for contents in (b"", b"plain text\n", whole[: len(whole) // 2], whole[:-1]):
+        (folder / "bad.onnx").write_bytes(contents)
+        assert_refused(f"{tool} bad.onnx", "bad.onnx is truncated, or not an ONNX model")
+    assert_refused(f"{tool} absent.onnx", "cannot read absent.onnx")
+
+
+def test_newer_formats_are_refused(folder):
+    for position, text in [(0, "expected an opset from 11 to 23, got 99"), (1, "format version 99")]:
+        model = onnx.load("model.onnx")
+        model.opset_import[position].version = 99
+        onnx.save(model, "new.onnx")
+        assert_refused("mod-opt new.onnx", text)
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ("a = NonZero(x); b = Det(x); y = my.Own(a, b)", "Det, NonZero, my.Own"),
+        ("y = Relu<slope = 1.0>(x)", "node 'y' (Relu): attribute 'slope' is not supported"),
+        ('y = Softmax<axis = "last">(x)', "attribute 'axis' has the wrong type"),
+        ("y = Cast(x)", "attribute 'to' is missing"),
+        ("y = Cast<to = 8>(x)", "ONNX element type 8 is not supported"),
+        ('y = Gelu<approximate = "fast">(x)', "only none or tanh is supported"),
+        ("y = MaxPool<kernel_shape = [1], ceil_mode = 1>(x)", "'ceil_mode' is 1, but only 0 is supported"),
+        ("y, z = MaxPool<kernel_shape = [1]>(x)", "output 1 is not supported"),
+        ("y = Gemm(x)", "input 1 is missing"),
+        ("y = Attention(x, x, x, , , , i)", "input 6 is not supported"),
+        ("y = Neg(ghost)", "no input, initializer or earlier node defines 'ghost'"),
+        ("y = Reshape(x, i)", "data-dependent shapes are not supported"),
+        ("y = Reshape(x, {7, -1, -1})", "expected at most one -1"),
+        ("y = Reshape(x, {2, 7, 3})", "the export seems to have fixed a size"),
+        ("y = Add(x, {1.0, 2.0})", "sizes 3 and 2 must be equal"),
+        ("y = Concat<axis = 3>(x, x)", "axis 3 is out of range for rank 3"),
+        ("y = Gather(x, x)", "expected i32 or i64 indices"),
+        ("y = Slice(x, {0}, {1}, {0}, {0})", "a step of 0 is not valid"),
+        ("y = Slice(x, {0}, {1, 2})", "expected as many ends"),
+        ("y = Tile(x, {2})", "expected one repeat per axis"),
+        ("y = Pad(x, {2})", "expected two pads per axis"),
+        ("y = Unsqueeze(x)", "its axes are missing"),
+        ("y = GatherND<batch_dims = 2>(x, i)", "batch_dims is out of range"),
+        ('y = Einsum<equation = "iij->j">(x)', "expected one distinct label per axis"),
+        ('y = Einsum<equation = "ijk->m">(x)', "is not valid"),
+        ("y = Resize(x, , {2.0})", "expected one size or scale per axis"),
+        ("y = Softmax(i)", "expected floats, got i64"),
+        ("y = If(i) <then_branch = a () => (x) {}>", "static shapes do not decide"),
+    ],
+)
+def test_bad_nodes(folder, body, text):
+    Case("float[B,S,3] x, int64[2] i", body).write(folder / "bad.onnx")
+    assert_refused("mod-opt bad.onnx -o out.onnx", "bad.onnx", text)
+    assert not list(folder.glob("out.*"))
+
+
+def test_damaged_graphs_never_crash(folder):
+    generator = random.Random(1)
+    for trial in range(60):
+        model = onnx.load(generator.choice(["dense.onnx", "model.onnx"]))
+        nodes = model.graph.node
+        position = generator.randrange(1, len(nodes))
+        node, earlier = nodes[position], nodes[generator.randrange(position)]
+        if trial % 3 == 0:
+            node.op_type, node.domain = earlier.op_type, earlier.domain
+        elif trial % 3 == 1 and node.input:
+            node.input[generator.randrange(len(node.input))] = earlier.output[0]
+        else:
+            del node.input[-1:]
+        onnx.save(model, "damaged.onnx")
+        command = [find_tool("mod-opt"), "damaged.onnx", "--mod-convert=blocks=0", "--mod-to-kernels"]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert done.returncode == 0 or (done.returncode == 1 and "error:" in done.stderr), (trial, done.stderr)

@@ -1,0 +1,55 @@
+"""A compiled library, from C and from Python."""
+
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mod_mlir
+from harness import assert_close, run_onnxruntime
+from transformer import make_inputs
+
+ROOT = Path(__file__).parents[2]
+
+
+def build_program(source):
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-I.", "-Wl,-rpath,$ORIGIN"]
+    subprocess.run(["clang-22", *flags, source, "./model.so", "-o", "program"], check=True)
+    return "./program"
+
+
+def test_the_c_example(folder):
+    program, feed = build_program(ROOT / "examples/run_model.c"), make_inputs([5])
+    printed = subprocess.check_output([program, *map(str, feed["input_ids"][0])], text=True)
+    assert_close(np.array(printed.split(), "f4"), run_onnxruntime("model.onnx", feed)["output"][0, -1])
+    refusal = subprocess.run([program, "5000"], capture_output=True, text=True, check=False)
+    assert refusal.returncode == 1 and "index 5000" in refusal.stderr
+
+
+def test_statuses_and_allocations(folder):
+    assert subprocess.check_output([build_program(ROOT / "test/Tools/Inputs/api.c")], text=True) == "passed\n"
+
+
+def test_a_library_needs_only_the_system(folder):
+    needed = subprocess.check_output(["ldd", "model.so"], text=True)
+    assert "libc.so" in needed and not any(name in needed for name in ("LLVM", "MLIR", "protobuf", "cuda"))
+
+
+def test_python(folder):
+    mod_mlir.convert("dense.onnx", "routed.onnx", blocks=[1], capacity=0.5, keep_first=1)
+    assert Path("routed.onnx").read_bytes() == Path("model.onnx").read_bytes()
+    with pytest.raises(mod_mlir.Error, match="option 'capacity'"):
+        mod_mlir.convert("dense.onnx", "routed.onnx", capacity=2)
+
+    model, feeds = mod_mlir.load("model.so"), [make_inputs([length, 3]) for length in range(3, 30)]
+    with ThreadPoolExecutor(3) as pool:
+        for feed, got in zip(feeds, pool.map(lambda feed: model(**feed), feeds), strict=True):
+            np.testing.assert_array_equal(got["output"], model(**feed)["output"])
+    with pytest.raises(mod_mlir.Error, match="expected the inputs"):
+        model(ids=[[1]])
+    with pytest.raises(mod_mlir.Error, match="expected int64, got float64"):
+        model(input_ids=[[1.0]], attention_mask=[[1]])
+    with pytest.raises(mod_mlir.Error, match="cannot load"):
+        mod_mlir.load("dense.onnx")

@@ -1,0 +1,134 @@
+"""The command lines, their files, and their errors."""
+
+import resource
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from harness import assert_close, assert_refused, rewrite, run_onnxruntime
+from mod_mlir._tools import run_tool
+from transformer import make_inputs
+
+FEED = make_inputs([9, 4])
+
+
+def assert_runs(model):
+    run_tool("mod-run", model, "--inputs=inputs", "--outputs=out/new")
+    expected = run_onnxruntime("model.onnx", FEED)["output"]
+    assert_close(np.load("out/new/output.npy"), expected, FEED["attention_mask"] == 1)
+
+
+def test_run_takes_libraries_onnx_and_mlir(folder):
+    for model in ("model.so", "model.onnx", rewrite(folder / "model.onnx", "model.mlir")):
+        assert_runs(model)
+
+
+def test_the_cache_follows_the_weights(folder):
+    def list_cache():
+        return {path: path.stat().st_mtime_ns for path in folder.glob("cache/*.so")}
+
+    assert_runs("model.onnx")
+    first = list_cache()
+    assert_runs("model.onnx")
+    assert list_cache() == first and len(first) == 1
+    rewrite(folder / "dense.onnx", "model.onnx", "--mod-convert=seed=5")
+    assert_runs("model.onnx")
+    assert len(list_cache()) == 2
+
+
+def test_inputs_in_other_encodings(folder):
+    np.save("inputs/input_ids.npy", np.asfortranarray(FEED["input_ids"]).astype(">i8"))
+    Path("inputs/attention_mask.npy").unlink()
+    onnx.save_tensor(onnx.numpy_helper.from_array(FEED["attention_mask"]), "inputs/input_1.pb")
+    assert_runs("model.so")
+
+
+def test_bench_and_profile(folder):
+    text = run_tool("mod-run", "model.so", "--inputs=inputs", "--bench=3", "--profile", "--threads=1")
+    assert "3 runs: median" in text and "select_" in text and "mod.router.1" in text
+
+
+@pytest.mark.parametrize(
+    ("ids", "text"),
+    [
+        (np.zeros((2, 9), "i4"), "input 'input_ids': expected i64, got i32"),
+        (np.zeros(9, "i8"), "input 'input_ids': expected shape [batch, sequence], got [9]"),
+        (np.zeros((2, 8), "i8"), "input 'attention_mask': expected shape [batch = 2, sequence = 8], got [2, 9]"),
+        (np.full((2, 9), 101), "index 101 in input 'input_ids' is out of range"),
+        (np.full((2, 9), -102), "index -102 in input 'input_ids' is out of range"),
+        (np.zeros((2, 9), "c8"), "input_ids.npy: element type <c8 is not supported"),
+    ],
+)
+def test_bad_inputs(folder, ids, text):
+    np.save("inputs/input_ids.npy", ids)
+    assert_refused("mod-run model.so --inputs=inputs --outputs=out", text)
+    assert not Path("out").exists()
+
+
+def test_too_long_an_input(folder):
+    for name, array in make_inputs([33]).items():
+        np.save(f"inputs/{name}.npy", array)
+    assert_refused("mod-run model.so --inputs=inputs", "the model needs sequence <= 32, but got 'input_ids' [1, 33]")
+
+
+@pytest.mark.parametrize(
+    ("name", "missing", "truncated"),
+    [
+        ("inputs/input_ids.npy", "no data for input 'input_ids'", "input_ids.npy: expected 144 bytes"),
+        ("model.so.weights", "cannot read ./model.so.weights", "model.so.weights is damaged"),
+        ("model.so", "cannot read model.so", "model.so is truncated"),
+    ],
+)
+def test_damaged_files(folder, name, missing, truncated):
+    Path(name).write_bytes(Path(name).read_bytes()[:-100])
+    assert_refused("mod-run model.so --inputs=inputs", truncated)
+    Path(name).unlink()
+    assert_refused("mod-run model.so --inputs=inputs", missing)
+
+
+def test_weights_that_do_not_belong(folder):
+    run_tool("mod-compile", "dense.onnx", "-o", "dense.so")
+    Path("dense.so.weights").rename("model.so.weights")
+    assert_refused("mod-run model.so --inputs=inputs", "belongs to another library")
+
+    weights = Path(f"{rewrite(folder / 'model.onnx', 'model.mlir')}.weights")
+    weights.write_bytes(weights.read_bytes().replace(b'"mod.version":"1"', b'"mod.version":"2"'))
+    assert_refused("mod-opt model.mlir", "has format version 2")
+    weights.unlink()
+    assert_refused("mod-compile model.mlir -o m.so", "no data for weight")
+    assert_refused("mod-opt model.mlir -o m.onnx", "no data for weight")
+
+
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [
+        ("mod-opt dense.onnx --fast", "--fast"),
+        ("mod-opt dense.onnx -o absent/m.onnx", "cannot write absent/m.onnx"),
+        ("mod-compile dense.onnx", "expected -o"),
+        ("mod-compile dense.onnx -o dense.onnx", "would replace the input"),
+        ("mod-compile dense.onnx -o m.h", "its header's name"),
+        ("mod-compile dense.onnx -o m.so --target=tpu", "option '--target'"),
+        ("mod-compile dense.onnx -o m.so --cpu=z80", "option '--cpu'"),
+        ("mod-compile dense.onnx -o m.so --cpu=nehalem", "nehalem lacks AVX2"),
+        ("mod-compile dense.onnx -o m.so --precision=bf16", "option '--precision'"),
+        ("mod-compile dense.onnx -o m.so --precision=f8", "--precision"),
+        ("mod-compile dense.onnx --emit=ptx", "ptx needs --target=sm_80"),
+        ("mod-run model.so", "option '--inputs'"),
+        ("mod-run model.so --inputs=inputs --threads=-1", "threads"),
+        ("mod-run model.so --inputs=inputs --cpu=avx2", "do not apply to a library"),
+    ],
+)
+def test_bad_command_lines(folder, command, text):
+    assert_refused(command, text)
+
+
+@pytest.mark.parametrize("command", ["mod-opt dense.onnx -o model.onnx", "mod-compile dense.onnx -o model.so"])
+def test_a_failed_write_changes_nothing(folder, command):
+    def snapshot():
+        return {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+    before = snapshot()
+    assert_refused(command, "cannot write", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)))
+    assert snapshot() == before
