@@ -20,7 +20,7 @@ def export(model: Any, example: dict[str, Any], path: Path, dynamo: bool = True)
     """Exports the first output of `model(**example)`, with symbolic batch and sequence."""
     import torch
 
-    class FirstOutput(torch.nn.Module):
+    class FirstOutput(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
             self.model = model

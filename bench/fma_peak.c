@@ -1,0 +1,51 @@
+/* Prints the f32 GFLOP/s of back-to-back FMAs on the given number of threads.
+ */
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#ifdef __AVX512F__
+enum { lanes = 16 };
+#else
+enum { lanes = 8 };
+#endif
+enum { chains = 12, steps = 50000000, mostThreads = 1024 };
+typedef float Vector __attribute__((vector_size(4 * lanes)));
+
+static void *spin(void *unused) {
+  Vector sums[chains], factor = {0};
+  __asm__("" : "+v"(factor));
+  for (int i = 0; i < chains; ++i)
+    sums[i] = factor + (float)i;
+  for (int step = 0; step < steps; ++step) {
+#pragma clang loop unroll(full)
+    for (int i = 0; i < chains; ++i) {
+      sums[i] += factor * sums[i];
+      __asm__ volatile("" : "+v"(sums[i]));
+    }
+  }
+  return unused;
+}
+
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+int main(int argc, char **argv) {
+  long count = argc > 1 ? strtol(argv[1], NULL, 10) : 1;
+  if (count < 1 || count > mostThreads)
+    return 1;
+  pthread_t threads[mostThreads];
+  double start = now();
+  for (long i = 0; i < count; ++i)
+    pthread_create(&threads[i], NULL, spin, NULL);
+  for (long i = 0; i < count; ++i)
+    pthread_join(threads[i], NULL);
+  printf("%f\n",
+         2e-9 * lanes * chains * steps * (double)count / (now() - start));
+  return 0;
+}

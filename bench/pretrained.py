@@ -1,0 +1,79 @@
+"""Checks pretrained models against ONNX Runtime, dense and routed, and times converting and compiling them."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+import mod_mlir
+from hub_models import MODELS, fetch
+from mod_mlir._tools import find_tool
+
+TOLERANCE = 2e-4
+LONGEST = {"openai-community/gpt2": 1024}
+Feed = dict[str, NDArray[Any]]
+
+
+def measure(tool: str, *arguments: str | Path) -> str:
+    """Runs a tool, and returns its time and its peak memory."""
+    command = ["/usr/bin/time", "--format=%e %M", find_tool(tool), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    seconds, kibibytes = done.stderr.split()[-2:]
+    return f"{float(seconds):.1f} s, {int(kibibytes) * 1024 / 1e6:.0f} MB"
+
+
+def make_feeds(name: str, inputs: list[Any]) -> list[Feed]:
+    random = np.random.default_rng(0)
+    if inputs[0].name == "pixel_values":
+        return [{"pixel_values": random.standard_normal((batch, *inputs[0].shape[1:]), "f4")} for batch in (1, 3)]
+    feeds = []
+    for batch, length in [(1, 1), (2, 7), (2, 129), (1, LONGEST.get(name, 512))]:
+        mask = np.arange(length) < length - length // 3 * np.arange(batch)[:, None]
+        arrays = {"input_ids": random.integers(1000, 20000, mask.shape), "attention_mask": mask.astype(np.int64)}
+        feeds.append({port.name: arrays.get(port.name, np.zeros(mask.shape, np.int64)) for port in inputs})
+    return feeds
+
+
+def find_largest_error(name: str, path: Path, library: Path) -> float:
+    """Over real tokens, as a share of the largest output."""
+    session, model = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), mod_mlir.load(library)
+    errors = []
+    for feed in make_feeds(name, session.get_inputs()):
+        real = feed["attention_mask"] == 1 if "attention_mask" in feed else ...
+        for got, expected in zip(model(**feed).values(), session.run(None, feed), strict=True):
+            errors.append(np.abs(got[real] - expected[real]).max() / np.abs(expected[real]).max())
+    return float(np.max(errors))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    paths = {name: fetch(name) for name in parser.parse_args().models}
+    print("| Model | File | Convert | Compile | Error, dense | Error, routed |\n|---|--:|--:|--:|--:|--:|")
+    passed = True
+    for name, dense in paths.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            converting = measure("mod-opt", dense, "--mod-convert=preset=paper", "-o", folder / "routed.onnx")
+            compiling = measure("mod-compile", folder / "routed.onnx", "-o", folder / "routed.so")
+            measure("mod-compile", dense, "-o", folder / "dense.so")
+            errors = [
+                find_largest_error(name, dense, folder / "dense.so"),
+                find_largest_error(name, folder / "routed.onnx", folder / "routed.so"),
+            ]
+        size = f"{dense.stat().st_size / 1e6:.0f} MB"
+        print(f"| {name} | {size} | {converting} | {compiling} | {errors[0]:.0e} | {errors[1]:.0e} |", flush=True)
+        passed &= all(error <= TOLERANCE for error in errors)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
