@@ -53,14 +53,16 @@ static bool isPassive(Operation *op) {
          (op && getMap(op->getResult(0), Fn::Cast));
 }
 
-/// The stream that a residual connection carries as `value`.
+/// The stream that a residual connection carries as `value`. A constant factor
+/// is part of the connection only if the stream forks ahead of it.
 static Value getResidualSource(Value value) {
   Operation *op = value.getDefiningOp();
   if (isPassive(op) || llvm::isa_and_present<GatherOp>(op))
     return getResidualSource(op->getOperand(0));
-  if (MapOp scaled = getMap(value, Fn::Mul))
+  if (MapOp scaled = getMap(value, Fn::Mul); scaled && value.hasOneUse())
     for (int side = 0; side < 2; ++side)
-      if (getSplat(scaled.getInputs()[side]))
+      if (getSplat(scaled.getInputs()[side]) &&
+          !scaled.getInputs()[1 - side].hasOneUse())
         return getResidualSource(scaled.getInputs()[1 - side]);
   return value;
 }
@@ -117,7 +119,8 @@ static SmallVector<Value> findCuts(Value from, mlir::ValueRange to) {
 
 /// How many of `cuts` lie in a block that has no neighbour to go by: those up
 /// to its second residual addition, and that one's norm if the first has one.
-static size_t countCutsAlone(ArrayRef<Value> cuts) {
+static size_t countCutsAlone(Value input, ArrayRef<Value> cuts) {
+  bool isPreNorm = llvm::any_of(input.getUsers(), llvm::IsaPred<NormOp>);
   auto isNorm = [&](size_t i) {
     return i < cuts.size() && cuts[i].getDefiningOp<NormOp>();
   };
@@ -130,6 +133,9 @@ static size_t countCutsAlone(ArrayRef<Value> cuts) {
   };
   if (isNorm(1) && isResidual(2))
     return isNorm(3) ? 4 : 3;
+  // Without a second sublayer, a norm is the block's unless one came first.
+  if (isNorm(1) && !isPreNorm)
+    return 2;
   return isResidual(1) ? 2 : 1;
 }
 
@@ -145,7 +151,7 @@ static Value findLastOutput(const TransformerBlock &block,
     return {};
   size_t count = previous && !previous->getRoute()
                      ? findCuts(previous->input, previous->output).size()
-                     : countCutsAlone(cuts);
+                     : countCutsAlone(block.input, cuts);
   if (cuts[0].getDefiningOp<ScatterAddOp>())
     count = 1;
   Value end = cuts[std::clamp<size_t>(count, 1, cuts.size()) - 1];
