@@ -12,7 +12,7 @@ def draw(*shape):
     return np.random.default_rng(sum(shape)).standard_normal(shape).astype("f4")
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(3, 2), (49, 47), (773, 97), (1601, 16 * 48 * 2 + 5)])
+@pytest.mark.parametrize(("depth", "columns"), [(3, 2), (49, 47), (773, 97), (899, 50), (1601, 16 * 48 * 2 + 5)])
 def test_matmul_of_weights(cpu, depth, columns, tmp_path):
     w, bias = draw(depth, columns), draw(columns)
     text = f"main (float[M, {depth}] x) => (y) {{ p = MatMul(x, w) \n y = Add(p, bias) }}"

@@ -21,14 +21,12 @@ using namespace mod;
 using namespace mod::codegen;
 using namespace mod::codegen::cpu;
 
-static int64_t knob(const char *n, int64_t d) {
-  const char *v = getenv(n);
-  return v ? atoi(v) : d;
-}
-/// A block's chunk and two panels' fit in 1 MiB of L2 together.
-static int64_t blockRows = knob("MC", 128), mostDepth = knob("KC", 128);
-/// How many panels' partial sums are kept from one chunk to the next.
-static int64_t mostPanels = knob("NP", 16);
+static constexpr int64_t blockRows = 128;
+/// A block of this depth and two of its panels fit in 1 MiB of L2 together.
+static constexpr int64_t deepestUnchunked = 896;
+/// Deeper products keep partial sums there too, for this many panels at a time,
+/// and so take small chunks.
+static constexpr int64_t mostPanels = 16, deepestChunk = 192;
 static constexpr int64_t floatsPerLine = 16;
 
 static void prefetchToL2(Emitter &e, Memory memory) {
@@ -73,15 +71,15 @@ private:
 
 MatMul::MatMul(kernel::MatMulOp op) : op(op) {
   std::optional<int64_t> depth = getExtent(op.getDepth()).getConstant();
-  int64_t total = std::max<int64_t>(depth.value_or(mostDepth), 1);
-  chunk = int64_t(
-      llvm::alignTo(llvm::divideCeil(total, llvm::divideCeil(total, mostDepth)),
-                    floatsPerLine));
-  isChunked = !depth || *depth > chunk;
+  int64_t total = std::max<int64_t>(depth.value_or(deepestChunk), 1);
+  isChunked = !depth || total > deepestUnchunked;
+  int64_t chunks = isChunked ? llvm::divideCeilSigned(total, deepestChunk) : 1;
+  chunk =
+      int64_t(llvm::alignTo(llvm::divideCeil(total, chunks), floatsPerLine));
   stride = chunk / floatsPerLine % 2
                ? chunk
                : chunk + floatsPerLine; // Spreads rows over L1's sets.
-  grain = knob("GR", 2);
+  grain = 2;                            // Each range copies its block again.
 }
 
 /// The rows that are cut into blocks: all in use, or else a batch's bound.
