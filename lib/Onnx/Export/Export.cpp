@@ -2,6 +2,7 @@
 
 #include "Export.h"
 
+#include "mod/Dialect/Mod/ModOps.h"
 #include "mod/Dialect/NN/Model.h"
 #include "mod/Onnx/Onnx.h"
 #include "llvm/Support/LEB128.h"
@@ -74,6 +75,7 @@ static void writeExternal(StringRef bytes, StringRef path,
 void mod::exportOnnx(mlir::ModuleOp module, StringRef path,
                      OutputFiles &files) {
   mlir::func::FuncOp model = nn::getModel(module);
+  checkSlotsStayApart(model);
   expandComposites(model);
   onnx::ModelProto proto;
   Initializers initializers = writeGraph(model, proto);

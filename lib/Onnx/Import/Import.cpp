@@ -247,6 +247,8 @@ static void importMetadata(const onnx::ModelProto &proto,
                builder.getI64IntegerAttr(proto.model_version()));
   if (!metadata.empty())
     module->setAttr(metadataAttr, builder.getDictionaryAttr(metadata));
+  module->setAttr(ModDialect::versionAttr,
+                  builder.getI64IntegerAttr(ModDialect::currentVersion));
   module->setAttr(headerAttr, builder.getDictionaryAttr(header));
 }
 

@@ -2,7 +2,7 @@
 // RUN:   | mod-opt | FileCheck %s
 // RUN: mod-opt %S/../Inputs/block.mlir --kernel-fuse="operand-type=bf16 panel-width=64" | FileCheck %s --check-prefix=BF16
 // RUN: not mod-opt %S/../Inputs/block.mlir --kernel-fuse=operand-type=i8 2>&1 | FileCheck %s --check-prefix=TYPE
-// RUN: mod-opt %s --kernel-fuse --verify-diagnostics
+// RUN: mod-opt %s --split-input-file --kernel-fuse --verify-diagnostics
 
 // No buffer grows with the square of the length.
 // CHECK: @main(%[[X:[^:]+]]:
@@ -41,5 +41,31 @@ module {
   func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
     %y = nn.rope %x, %x, %x : (tensor<4xf32>, tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
     return %y : tensor<4xf32>
+  }
+}
+
+// -----
+
+!x = tensor<2x8xf32>
+!rows = tensor<2x?xi64, #nn.dims<2, k>>
+// expected-error @+1 {{'nn.reduce' reduces over the slots of a route}}
+module {
+  func.func @main(%x: !x) -> tensor<2x1xi64> {
+    %rows, %counts = mod.route topk %x {block = 0, capacity = "0.5", keep_first = 0} : (!x) -> (!rows, tensor<2xi64>)
+    %sum = nn.reduce sum %rows axis 1 : (!rows) -> tensor<2x1xi64>
+    return %sum : tensor<2x1xi64>
+  }
+}
+
+// -----
+
+!x = tensor<2x8xf32>
+!rows = tensor<2x?xi64, #nn.dims<2, k>>
+// expected-error @+1 {{two routes define the symbol k}}
+module {
+  func.func @main(%x: !x) -> (!rows, !rows) {
+    %a:2 = mod.route topk %x {block = 0, capacity = "0.5", keep_first = 0} : (!x) -> (!rows, tensor<2xi64>)
+    %b:2 = mod.route topk %x {block = 1, capacity = "0.25", keep_first = 0} : (!x) -> (!rows, tensor<2xi64>)
+    return %a#0, %b#0 : !rows, !rows
   }
 }

@@ -107,3 +107,13 @@ func.func @f(%s: tensor<2x8xf32>, %u: tensor<2x?x4xf32, #nn.dims<2, k, 4>>, %x: 
   %0 = mod.scatter_add %u into %x[%rows] gated %g : (tensor<2x?x4xf32, #nn.dims<2, k, 4>>, tensor<2x8x4xf32>, tensor<2x?xi64, #nn.dims<2, k>>, tensor<2x8xf32>) -> tensor<2x8x4xf32>
   return
 }
+
+// -----
+
+// expected-error @+1 {{expected format version 1, got 2}}
+module attributes {mod.version = 2} {}
+
+// -----
+
+// expected-error @+1 {{unknown attribute "mod.colour"}}
+module attributes {mod.colour} {}

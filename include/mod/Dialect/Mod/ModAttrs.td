@@ -24,6 +24,12 @@ def Mod_Dialect : Dialect {
     ops express both, and can be differentiated as they are.
   }];
   let dependentDialects = ["::mod::nn::NNDialect"];
+  let hasOperationAttrVerify = 1;
+  let extraClassDeclaration = [{
+    /// A module's format. One without the attribute has version 1.
+    static constexpr ::llvm::StringLiteral versionAttr = "mod.version";
+    static constexpr int64_t currentVersion = 1;
+  }];
 }
 
 def Mod_Selection : I32EnumAttr<"Selection", "a way to select tokens", [

@@ -31,6 +31,10 @@ RouteOp createRoute(mlir::OpBuilder &builder, mlir::Location loc,
                     Selection select, mlir::Value scores, mlir::Value real,
                     Capacity capacity, int64_t keepFirst, int64_t block);
 
+/// Throws if an op other than attention combines the slots of a route, since it
+/// would take the undefined ones too.
+void checkSlotsStayApart(mlir::func::FuncOp model);
+
 /// The model's routes, in order. Throws if it has none.
 SmallVector<RouteOp> getRoutes(mlir::func::FuncOp model);
 

@@ -34,6 +34,7 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
 
   void run(mlir::func::FuncOp model) override {
     nn::removeRedundancy(model);
+    checkSlotsStayApart(model);
     Plan plan = planFusion(model);
     Host host(model, {operandType, panelDepth, panelWidth});
     TileMaps tileMaps;

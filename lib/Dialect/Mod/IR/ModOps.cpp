@@ -2,6 +2,7 @@
 
 #include "mod/Dialect/Mod/ModOps.h"
 
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mod/Dialect/NN/Builder.h"
 
 using namespace mod;
@@ -19,6 +20,17 @@ void ModDialect::initialize() {
 #define GET_OP_LIST
 #include "mod/Dialect/Mod/ModOps.cpp.inc"
       >();
+}
+
+LogicalResult
+ModDialect::verifyOperationAttribute(mlir::Operation *op,
+                                     mlir::NamedAttribute attribute) {
+  if (attribute.getName() != versionAttr)
+    return op->emitError("unknown attribute ") << attribute.getName();
+  if (mlir::getConstantIntValue(attribute.getValue()) != currentVersion)
+    return op->emitError("expected format version ")
+           << currentVersion << ", got " << attribute.getValue();
+  return mlir::success();
 }
 
 static LogicalResult verifyShape(mlir::Operation *op, Value value,
@@ -75,6 +87,23 @@ SmallVector<RouteOp> mod::getRoutes(mlir::func::FuncOp model) {
   auto routes = llvm::to_vector(model.getOps<RouteOp>());
   require(!routes.empty(), "the model has no routed blocks; use --mod-convert");
   return routes;
+}
+
+void mod::checkSlotsStayApart(mlir::func::FuncOp model) {
+  auto routes = llvm::to_vector(model.getOps<RouteOp>());
+  for (mlir::Operation &op : model.getOps()) {
+    Dim combined = llvm::TypeSwitch<mlir::Operation *, Dim>(&op)
+                       .Case<ReduceOp, SoftmaxOp, ArgSortOp>([](auto along) {
+                         return getDim(along.getInput(), along.getAxis());
+                       })
+                       .Case<MatMulOp, NormOp>(
+                           [&](auto) { return getDim(op.getOperand(0), -1); })
+                       .Default([](auto) { return 1; });
+    for (RouteOp route : routes)
+      if (combined.uses(route.getSlots().getSymbol()))
+        fail(describe(&op),
+             " reduces over the slots of a route, which only attention can do");
+  }
 }
 
 Dim RouteOp::getSlots() { return getDim(getRows(), 1); }

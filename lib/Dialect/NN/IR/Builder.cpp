@@ -247,8 +247,7 @@ Value Builder::take(Value x, Value indices, int64_t axis) {
     return create<TakeOp>(x.getType(), x, indices, axis);
   Dim start = int64_t(*index) + (*index < 0 ? getDim(x, axis) : 0);
   if (auto model =
-          llvm::dyn_cast<mlir::func::FuncOp>(builder.getBlock()->getParentOp());
-      model && *index != 0 && *index != -1)
+          llvm::dyn_cast<mlir::func::FuncOp>(builder.getBlock()->getParentOp()))
     assumeNonNegative(model, *index < 0 ? start : getDim(x, axis) - start - 1);
   return reshapeAxes(slice(x, axis, start, 1), axis, axis + 1,
                      getShape(indices));
