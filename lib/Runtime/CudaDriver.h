@@ -1,7 +1,7 @@
 //===- CudaDriver.h - NVIDIA's driver, found at run time --------*- C++ -*-===//
 //
 // A library needs no CUDA toolkit, to build or to run, so this declares the
-// part of cuda.h that it uses. test/Gpu/test_driver_header.py compares the two.
+// part of cuda.h that it uses. A test compares the two.
 //
 //===----------------------------------------------------------------------===//
 

@@ -126,8 +126,9 @@ void MatMul::fillRight(const SharedTile &tile, Val firstDepth) {
   Memory first =
       b.getMemory(op.getPacked()) + firstColumn / panelWidth * panelSize +
       firstColumn % panelWidth + widen(own) + firstDepth * panelWidth;
-  tile.forOwnChunks([&](Offset offset, Memory to) {
-    b.startCopy(to, first + (offset.rows * panelWidth + offset.columns));
+  tile.forOwnChunks([&](Offset offset) {
+    b.startCopy(tile.getOwnChunk(offset),
+                first + (offset.rows * panelWidth + offset.columns));
   });
 }
 

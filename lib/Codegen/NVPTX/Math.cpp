@@ -114,6 +114,13 @@ static Val power(Val x, Val y) {
   return select(equal(y, 0) | equal(x, 1), 1, result);
 }
 
+/// C's fmodf, which f64 makes exact for quotients below 2^29.
+static Val remainder(Val x, Val y) {
+  Val dividend = toDouble(x), divisor = toDouble(y);
+  Val times = (dividend / divisor).apply<math::TruncOp>();
+  return select(equal(times, 0), x, toFloat(dividend - times * divisor));
+}
+
 /// Null for an op that stays as it is.
 static Val expand(Emitter &e, mlir::Operation *op) {
   auto operand = [&](unsigned i) { return e.wrap(op->getOperand(i)); };
@@ -123,11 +130,9 @@ static Val expand(Emitter &e, mlir::Operation *op) {
     return sine(operand(0), llvm::isa<math::CosOp>(op) ? 0.5 : 0);
   if (llvm::isa<math::PowFOp>(op))
     return power(operand(0), operand(1));
-  if (!llvm::isa<arith::RemFOp>(op))
-    return {};
-  // LLVM subtracts a multiple, which f64 makes exact for quotients below 2^29.
-  Val dividend = toDouble(operand(0));
-  return toFloat(dividend % toDouble(operand(1)));
+  if (llvm::isa<arith::RemFOp>(op))
+    return remainder(operand(0), operand(1));
+  return {};
 }
 
 void gpu::expandMath(mlir::ModuleOp module) {

@@ -27,23 +27,26 @@ SharedTile SharedTile::getStage(Val stage) const {
   return tile;
 }
 
+Val SharedTile::getSwizzle(Val row) const {
+  int64_t across = strip / chunk;
+  return row / (bankChunks / across) % across;
+}
+
 Memory SharedTile::at(Val row, Val column, Offset offset) const {
-  int64_t across = strip / chunk, size = b.getOperandBytes();
-  Val swizzle = row / (bankChunks / across) % across * chunk;
+  int64_t size = b.getOperandBytes();
   Val own = column / strip * (rows * strip) + row * strip +
-            (column % strip ^ swizzle);
+            (column % strip ^ getSwizzle(row) * chunk);
   int64_t far = offset.columns / strip * (rows * strip) + offset.rows * strip;
   Memory bytes =
       memory.as(b.e.getI8Type()) + (own * size ^ offset.columns % strip * size);
   return (bytes + b.index(far * size)).as(memory.element);
 }
 
-void SharedTile::forOwnChunks(function_ref<void(Offset, Memory)> body) const {
+void SharedTile::forOwnChunks(function_ref<void(Offset)> body) const {
   auto visit = [&] {
     for (int64_t row = 0; row < rows; row += getRowsAtOnce())
       for (int64_t column = 0; column < columns; column += strip)
-        body({row, column},
-             at(ownRow, ownColumn, {row, column}).alignedTo(chunkBytes));
+        body({row, column});
   };
   if (rows < getRowsAtOnce())
     b.e.when(ownRow < rows, visit);
@@ -74,29 +77,45 @@ Val TileLoader::isInside(const Row &row, Val column) const {
   return row.isInside ? row.isInside & (column < width) : column < width;
 }
 
-Val TileLoader::compute(const Row &row, Val column, int64_t count) const {
-  Site site = row.site;
-  site.push_back(
-      Lanes::from(isRagged ? minimum(column, width - count) : column, count));
-  Val elements = b.run(region, site, count > 1 ? count : 0)[0];
-  if (Val inside = isInside(row, column))
-    elements = select(inside, elements, 0);
-  return roundTo(elements, b.getOperandType());
+/// In each round the threads of a row take pieces that lie side by side, so
+/// that they read whole sectors. Rows take the rounds in two orders, so that
+/// they write to different banks.
+void TileLoader::fillThroughRegisters(const SharedTile &tile,
+                                      Val firstColumn) const {
+  int64_t count = std::min(piece, chunkBytes / int64_t(sizeof(float)));
+  int64_t rounds = tile.chunk / count;
+  Val order = tile.getSwizzle(tile.ownRow) % std::min<int64_t>(rounds, 2);
+  auto fillPiece = [&](Offset offset, Val round) {
+    const Row &row = rows[offset.rows / tile.getRowsAtOnce()];
+    Val own = ((round ^ order) * tile.strip + tile.ownColumn) / rounds;
+    Val column = firstColumn + widen(own) + offset.columns;
+    Site site = row.site;
+    site.push_back(
+        Lanes::from(isRagged ? minimum(column, width - count) : column, count));
+    Val elements = b.run(region, site, count > 1 ? count : 0)[0];
+    if (Val inside = isInside(row, column))
+      elements = select(inside, elements, 0);
+    tile.at(tile.ownRow, own, offset)
+        .alignedTo(count * b.getOperandBytes())
+        .store(roundTo(elements, b.getOperandType()));
+  };
+  int64_t unrolled = count > 1 ? std::min<int64_t>(rounds, 2) : 1;
+  b.e.loop(b.index(0), b.index(rounds), b.index(unrolled), [&](Val round) {
+    tile.forOwnChunks([&](Offset offset) {
+      for (int64_t i = 0; i < unrolled; ++i)
+        fillPiece(offset, round + i);
+    });
+  });
 }
 
 void TileLoader::fill(const SharedTile &tile, Val firstColumn) const {
-  Val ownColumn = firstColumn + widen(tile.ownColumn);
-  if (!sources.empty())
-    return tile.forOwnChunks([&](Offset offset, Memory to) {
-      int64_t i = offset.rows / tile.getRowsAtOnce();
-      b.startCopy(to, sources[i] + firstColumn + offset.columns,
-                  isInside(rows[i], ownColumn + offset.columns));
-    });
-  b.e.loop(0, tile.chunk, piece, [&](Val i) {
-    tile.forOwnChunks([&](Offset offset, Memory to) {
-      Val elements = compute(rows[offset.rows / tile.getRowsAtOnce()],
-                             ownColumn + i + offset.columns, piece);
-      (to + narrow(i)).alignedTo(piece * b.getOperandBytes()).store(elements);
-    });
+  if (sources.empty())
+    return fillThroughRegisters(tile, firstColumn);
+  tile.forOwnChunks([&](Offset offset) {
+    int64_t i = offset.rows / tile.getRowsAtOnce();
+    Val column = firstColumn + widen(tile.ownColumn) + offset.columns;
+    b.startCopy(tile.getOwnChunk(offset),
+                sources[i] + firstColumn + offset.columns,
+                isInside(rows[i], column));
   });
 }

@@ -33,13 +33,18 @@ public:
   SharedTile(Block &b, int64_t rows, int64_t columns, int64_t stages = 1);
   SharedTile getStage(Val stage) const;
 
+  /// What a row's chunk numbers are exclusive-ored with.
+  Val getSwizzle(Val row) const;
   /// The rows of `offset` are a multiple of 8, and its columns have no bit in
   /// common with `column`.
   Memory at(Val row, Val column, Offset offset) const;
 
   /// Threads share out the chunks, in the order of a strip's memory. This one's
   /// are each at some offset from `ownRow` and `ownColumn`.
-  void forOwnChunks(function_ref<void(Offset, Memory)> body) const;
+  void forOwnChunks(function_ref<void(Offset)> body) const;
+  Memory getOwnChunk(Offset offset) const {
+    return at(ownRow, ownColumn, offset);
+  }
   int64_t getRowsAtOnce() const { return b.threads * chunk / strip; }
 
   Block &b;
@@ -69,7 +74,7 @@ public:
   void fill(const SharedTile &tile, Val firstColumn) const;
 
 private:
-  Val compute(const Row &row, Val column, int64_t count) const;
+  void fillThroughRegisters(const SharedTile &tile, Val firstColumn) const;
   Val isInside(const Row &row, Val column) const;
 
   Block &b;
