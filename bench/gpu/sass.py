@@ -1,0 +1,61 @@
+"""What ptxas and nvdisasm say about a module's kernels. Both come with Triton."""
+
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import triton
+
+TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
+Code = dict[int, str]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    registers: int
+    spilled_bytes: int
+    instructions_per_mma: float | None
+
+
+def assemble(ptx: Path) -> dict[str, Kernel]:
+    cubin = ptx.with_suffix(".cubin")
+    command: list[str | Path] = [TOOLS / "ptxas", "-v", "-arch=sm_80", ptx, "-o", cubin]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    listing = subprocess.check_output([TOOLS / "nvdisasm", "--print-code", cubin], text=True, stderr=subprocess.DEVNULL)
+    _, *sections = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
+    code = dict(zip(sections[::2], map(parse, sections[1::2]), strict=True))
+    usage = re.findall(r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL)
+    return {name: Kernel(int(used), int(spilled), measure_main_loop(code[name])) for name, spilled, used in usage}
+
+
+def parse(listing: str) -> Code:
+    """Instructions by address. A branch ends in its target's."""
+    labels = dict(re.findall(r"^(\.L_\w+):(?=[^/]*/\*(\w+)\*/)", listing, re.MULTILINE))
+    listing = re.sub(r"`\((\.L_\w+)\)", lambda label: labels.get(label[1], "0"), listing)
+    return {int(address, 16): text.strip() for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/(.*?);", listing)}
+
+
+def measure_main_loop(code: Code) -> float | None:
+    """The instructions per MMA in the loop that holds the MMAs, or from the first to the last if it is unrolled.
+
+    Every instruction in the loop counts once, except those of the longest branch that neither multiplies nor copies.
+    In attention that branch is the mask, which only the tiles on a mask's edge take.
+    """
+
+    def between(first: int, end: int) -> list[str]:
+        return [text for address, text in code.items() if first <= address < end]
+
+    def count_mmas(instructions: list[str]) -> int:
+        return sum("HMMA" in text for text in instructions)
+
+    branches = [(address, int(text.split()[-1], 16)) for address, text in code.items() if "BRA" in text]
+    loops = [(top, end) for end, top in branches if count_mmas(between(top, end))]
+    mmas = [address for address, text in code.items() if "HMMA" in text]
+    if not mmas:
+        return None
+    top, end = max(loops, key=lambda loop: loop[1] - loop[0], default=(mmas[0], mmas[-1]))
+    body = between(top, end + 1)
+    optional = [between(start + 1, target) for start, target in branches if top <= start < target <= end]
+    skipped = max((len(part) for part in optional if not re.search("HMMA|LDGSTS", " ".join(part))), default=0)
+    return (len(body) - skipped) / count_mmas(body)
