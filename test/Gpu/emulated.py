@@ -1,0 +1,92 @@
+"""Compiling for sm_80, and running on the emulator."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import mod_mlir
+from harness import TOLERANCE, assert_close
+from mod_mlir._tools import run_tool
+
+ROOT = Path(__file__).resolve().parents[2]
+EMULATOR = ROOT / "build/emulator/libcuda.so.1"
+PRECISIONS = ["f32", "tf32", "bf16", "f16"]
+TILINGS = range(3)
+# The largest relative error of rounding an operand.
+ROUNDING = {"f32": 0, "tf32": 2**-11, "f16": 2**-11, "bf16": 2**-8}
+
+
+def round_to(x, precision):
+    """An f32 array, rounded as an operand of a product is, in f64."""
+    bits = x.view("u4")
+    rounded = {
+        "f32": x,
+        "f16": x.astype("f2"),
+        "tf32": ((bits + 0x1000) >> 13 << 13).view("f4"),
+        "bf16": ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view("f4"),
+    }
+    return rounded[precision].astype("f8")
+
+
+class Library:
+    """A compiled model. Under MOD_GPU_RECORD, it and its checks are saved there, to be replayed on a GPU."""
+
+    def __init__(self, source, precision="f32"):
+        self.path = source.with_name(f"{source.stem}-{precision}.so")
+        flags = [f"--precision={precision}"] if precision else []
+        run_tool("mod-compile", source, "--target=sm_80", *flags, "-o", self.path)
+        self.models, self.record = {}, None
+
+    def load(self, tiling=""):
+        if tiling not in self.models:
+            with mock.patch.dict(os.environ, MOD_GPU_TILES=str(tiling)):
+                self.models[tiling] = mod_mlir.load(self.path)
+        return self.models[tiling]
+
+    def check(self, feed, expected, tolerance=TOLERANCE, where=..., tilings=("",)):
+        """Every tiling gives the same bits, which are close to `expected`."""
+        first, *others = (self.load(tiling)(**feed) for tiling in tilings)
+        for name in expected:
+            assert_close(first[name], expected[name], where, tolerance)
+            for other in others:
+                np.testing.assert_array_equal(other[name], first[name])
+        if "MOD_GPU_RECORD" in os.environ:
+            self.save(feed, expected, tolerance, where)
+        return first
+
+    def save(self, feed, expected, tolerance, where):
+        if not self.record:
+            name = f"{self.path.parent.name}-"
+            self.record = Path(tempfile.mkdtemp(prefix=name, dir=os.environ["MOD_GPU_RECORD"]))
+            shutil.copy(self.path, self.record / "model.so")
+            shutil.copy(f"{self.path}.weights", self.record / "model.so.weights")
+        arrays = {f"input:{name}": array for name, array in feed.items()}
+        arrays |= {f"output:{name}": array for name, array in expected.items()}
+        number = len(list(self.record.glob("*.npz")))
+        np.savez(self.record / f"{number}.npz", tolerance=tolerance, where=True if where is ... else where, **arrays)
+
+
+def read_counters():
+    """The emulator's totals, as of the last synchronisation with the host."""
+    return json.loads(Path(os.environ["MOD_EMULATOR_COUNTERS"]).read_text())
+
+
+def count(model, feed, kind):
+    """What one run adds to each counter, over the kernels of one kind."""
+
+    def run():
+        model(**feed)
+        totals = Counter()
+        for name, kernel in read_counters()["kernels"].items():
+            if name.startswith(kind):
+                totals.update({key: value for key, value in kernel.items() if isinstance(value, int)})
+        return totals
+
+    before = run()
+    return run() - before
