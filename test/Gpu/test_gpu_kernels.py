@@ -134,10 +134,7 @@ def test_powers_and_remainders(tmp_path):
         np.testing.assert_array_equal(got["z"], np.fmod(a, b))
 
 
-UNGUARDED = pytest.mark.xfail(reason="fusion reads past an input of a concat that is also its last")
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[UNGUARDED] if name == "Concat" else []) for name in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_op(name, tmp_path):
     case, path = CASES[name], tmp_path / "model.onnx"
     feed = case.write(path)

@@ -192,7 +192,7 @@ Val Elements::build(nn::ConcatOp op, Index index) {
       Val inside = constant(builder.getI1Type(), 1);
       if (!start.isAtMost(position))
         inside = invert(compute(position) < compute(start));
-      if (input != op.getInputs().back() && !position.isAtMost(end - 1))
+      if (end != getDim(op, op.getAxis()) && !position.isAtMost(end - 1))
         inside = inside & (compute(position) < compute(end));
       llvm::SaveAndRestore guarded(guard, guard ? guard & inside : inside);
       Val element = at(input, index);
