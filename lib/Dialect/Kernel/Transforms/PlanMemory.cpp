@@ -11,7 +11,6 @@ namespace mod::kernel {
 using namespace mod;
 using namespace mod::kernel;
 using mlir::Operation;
-using mlir::Value;
 
 /// Suits a cache line, and a GPU's widest access.
 static constexpr int64_t alignment = 256;

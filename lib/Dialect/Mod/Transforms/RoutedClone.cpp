@@ -17,7 +17,8 @@ Value mod::toTokenMajor(Builder &b, Value value, ArrayRef<Dim> shape,
   // in for places that the value does not have.
   for (auto [axis, extent] : llvm::enumerate(own)) {
     SmallVector<std::pair<int, Place>> places;
-    for (auto [which, place] : {std::pair(0, layout.batch), {1, layout.token}})
+    for (const auto &[which, place] :
+         {std::pair(0, layout.batch), {1, layout.token}})
       if (place.axis == int64_t(axis) && extent != 1)
         places.emplace_back(which, place);
     if (places.size() == 2 && !places[0].second.stride.divideExactly(
