@@ -7,13 +7,16 @@ import numpy as np
 import onnx
 
 
-def choose_size(dim: onnx.TensorShapeProto.Dimension, axis: int, length: int) -> int:
-    """One sequence of `length`, and an empty cache."""
-    if dim.dim_value > 0:
-        return dim.dim_value
-    if "past" in dim.dim_param and "+" not in dim.dim_param:
-        return 0
-    return 1 if axis == 0 else length
+def choose_shape(tensor: onnx.TypeProto.Tensor, length: int) -> list[int]:
+    """One sequence of `length` with an empty cache, one usual image, or one second of sound."""
+    dims = tensor.shape.dim
+    if tensor.elem_type != onnx.TensorProto.INT64:
+        length = {2: 16000, 4: 224}.get(len(dims), length)
+
+    def choose(axis: int, name: str) -> int:
+        return 1 if axis == 0 else 0 if "past" in name and "+" not in name else length
+
+    return [dim.dim_value or choose(axis, dim.dim_param) for axis, dim in enumerate(dims)]
 
 
 def main() -> None:
@@ -26,7 +29,7 @@ def main() -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
     for port in graph.input:
         tensor = port.type.tensor_type
-        shape = [choose_size(dim, axis, args.length) for axis, dim in enumerate(tensor.shape.dim)]
+        shape = choose_shape(tensor, args.length)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         # Of integers, only ones suit masks, token types and positions alike.
         if "input_ids" in port.name:

@@ -172,3 +172,24 @@ def test_damaged_graphs_never_crash(folder):
         command = [find_tool("mod-opt"), "damaged.onnx", "--mod-convert=blocks=0", "--mod-to-kernels"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert done.returncode == 0 or (done.returncode == 1 and "error:" in done.stderr), (trial, done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("main (float[] x) => (y) { y = Neg(x) }", "input 'x': expected a tensor of known rank"),
+        ("main (string[2] x) => (y) { y = Identity(x) }", "input 'x': ONNX element type 8 is not supported"),
+        (
+            'main (float[2] x) => (y) { y = my.F(x) } <domain: "my"> F (x) => (y) { y = my.F(x) }',
+            "its function calls itself",
+        ),
+        (
+            'main (float[2] x) => (y) { y = my.F<a = 1>(x) } <domain: "my"> F (x) => (y) { y = Neg(x) }',
+            "attribute 'a' is not supported",
+        ),
+        ("main (float[2] x) => (y) { y = mod.Gather(x, x) }", "mod.gather"),
+    ],
+)
+def test_bad_graphs(folder, text, message):
+    write_text_model(folder / "bad.onnx", text)
+    assert_refused("mod-opt bad.onnx", message)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 
 from harness import assert_close, assert_refused, rewrite, run_onnxruntime
 from mod_mlir._tools import run_tool
@@ -132,3 +133,28 @@ def test_a_failed_write_changes_nothing(folder, command):
     before = snapshot()
     assert_refused(command, "cannot write", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)))
     assert snapshot() == before
+
+
+def test_routers_from_a_safetensors_file(folder):
+    weight = np.linspace(-1, 1, 64).astype("f2")
+    safetensors.numpy.save_file({"mod.router.1.weight": weight}, "routers.safetensors")
+    loaded = onnx.load(rewrite(folder / "model.onnx", "loaded.onnx", "--mod-load-weights=file=routers.safetensors"))
+    (tensor,) = (w for w in loaded.graph.initializer if w.name == "mod.router.1.weight")
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(tensor), weight.astype("f4"), strict=True)
+
+    whole = Path("routers.safetensors").read_bytes()
+    for contents, text in [
+        (whole[:-2], "its data lies past the end of the file"),
+        (whole.replace(b"F16", b"U16"), "element type U16 is not supported"),
+        (whole.replace(b"shape", b"sizes"), "its entry is malformed"),
+        (safetensors.numpy.save({}), "holds no tensors"),
+    ]:
+        Path("routers.safetensors").write_bytes(contents)
+        assert_refused("mod-opt model.onnx --mod-load-weights=file=routers.safetensors", "routers.safetensors", text)
+
+
+def test_a_dimension_that_no_input_has(folder):
+    iota = "tensor<?xi64, #nn.dims<n>>"
+    Path("m.mlir").write_text(f"func.func @main() -> {iota} {{ %0 = nn.iota : {iota} return %0 : {iota} }}")
+    for command in ("mod-compile m.mlir -o m.so", "mod-opt m.mlir -o m.onnx"):
+        assert_refused(command, "no input has the dimension n")

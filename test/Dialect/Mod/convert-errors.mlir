@@ -92,3 +92,31 @@ module {
     return %y : !x
   }
 }
+
+// -----
+
+!x = tensor<2x8x8xf32>
+!heads = tensor<2x8x1x8xf32>
+// expected-error @+1 {{the keys of 'nn.attention' are not its queries' tokens}}
+module {
+  func.func @main(%x: !x) -> !x {
+    %heads = nn.reshape %x : (!x) -> !heads
+    %keys = nn.transpose %heads [0, 3, 2, 1] : (!heads) -> !heads
+    %mixed = nn.attention %heads, %keys, %heads {scale = 1.0 : f32} : (!heads, !heads, !heads) -> !heads
+    %rows = nn.reshape %mixed : (!heads) -> !x
+    %y = nn.map add %x, %rows : (!x, !x) -> !x
+    return %y : !x
+  }
+}
+
+// -----
+
+!heads = tensor<2x8x1x8xf32>
+// expected-error @+1 {{expected an input of sequences, tokens and features, got [2, 8, 1, 8]}}
+module {
+  func.func @main(%x: !heads) -> !heads {
+    %mixed = nn.attention %x, %x, %x {scale = 1.0 : f32} : (!heads, !heads, !heads) -> !heads
+    %y = nn.map add %x, %mixed : (!heads, !heads) -> !heads
+    return %y : !heads
+  }
+}

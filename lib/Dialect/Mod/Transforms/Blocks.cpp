@@ -71,11 +71,11 @@ static Value getResidualSource(Value value) {
 /// it adds back. Null for cross-attention.
 static Value findFork(AttentionOp attention) {
   OpSet after = getDescendants(attention);
-  OpSet queries = getAncestors(attention.getQuery());
-  OpSet values = getAncestors(attention.getValue());
-  auto feeds = [](Value x, const OpSet &ops) {
-    return llvm::any_of(x.getUsers(),
-                        [&](Operation *op) { return ops.contains(op); });
+  auto feeds = [](Value x, Value operand) {
+    OpSet ops = getAncestors(operand);
+    return x == operand || llvm::any_of(x.getUsers(), [&](Operation *op) {
+             return ops.contains(op);
+           });
   };
   for (Operation *op : after) {
     if (!getMap(op->getResult(0), Fn::Add))
@@ -83,9 +83,9 @@ static Value findFork(AttentionOp attention) {
     for (Value operand : op->getOperands()) {
       Value x = getResidualSource(operand);
       if (operand.getType() != op->getResultTypes()[0] || getSplat(x) ||
-          x.getDefiningOp<WeightOp>() || !feeds(x, queries))
+          x.getDefiningOp<WeightOp>() || !feeds(x, attention.getQuery()))
         continue;
-      if (!feeds(x, values))
+      if (!feeds(x, attention.getValue()))
         return {};
       // Of the views of the stream, take the last that nothing goes around.
       while (x.hasOneUse() && isPassive(*x.user_begin()))
@@ -170,7 +170,7 @@ SmallVector<TransformerBlock> mod::findBlocks(mlir::func::FuncOp model) {
   }
   for (auto [i, block] : llvm::enumerate(blocks)) {
     // A model can hold several stacks, such as an encoder and a decoder.
-    OpSet after = getDescendants(block.input);
+    OpSet after = getDescendants(block.attention);
     for (TransformerBlock &next : llvm::drop_begin(blocks, i + 1))
       if (!block.output && after.contains(next.input.getDefiningOp()))
         block.output = next.input;

@@ -131,7 +131,8 @@ bool WeightView::matches(Value value) {
 WeightView::WeightView(Value value) {
   Operation *op = value.getDefiningOp();
   ArrayRef<int64_t> resultShape = cast<ShapedType>(value.getType()).getShape();
-  if ((weight = dyn_cast<WeightOp>(op))) {
+  if (isa<WeightOp>(op)) {
+    weight = cast<WeightOp>(op);
     name = weight.getName();
     strides = computeStrides(resultShape);
   } else {
