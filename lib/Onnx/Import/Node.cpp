@@ -60,7 +60,7 @@ static Dim simplify(const Dim &dim, ArrayRef<Dim> assumptions) {
     const Atom *atom = term.atoms.size() == 1 ? term.atoms[0] : nullptr;
     if (!atom || (atom->kind != Atom::Min && atom->kind != Atom::Max))
       continue;
-    for (auto [low, high] :
+    for (const auto &[low, high] :
          {std::pair(atom->lhs, atom->rhs), {atom->rhs, atom->lhs}})
       if (isAtMost(low, high))
         return dim + ((atom->kind == Atom::Min ? low : high) - Dim(atom)) *
@@ -109,7 +109,7 @@ Dim Node::unify(const Dim &a, const Dim &b) {
   // Of two symbols, keep the name that the earlier input has.
   for (Value argument : llvm::reverse(model.getArguments()))
     for (const Dim &dim : getShape(argument))
-      for (auto [x, y] : {std::pair(a, b), {b, a}})
+      for (const auto &[x, y] : {std::pair(a, b), {b, a}})
         if (dim == x && x.getSymbol() && !y.uses(x.getSymbol()))
           throw Restart{x.getSymbol(), y};
   assumeAtMost(a, b);

@@ -72,9 +72,10 @@ bool Scores::multiplyBy(double factor) {
 
 std::optional<Scores> Scores::matchStep(MapOp op, int side, unsigned depth) {
   Value input = op.getInputs()[side];
-  std::optional<Scores> scores;
-  if (getShape(input) != getShape(op.getResult()) || !isFloat(input) ||
-      !(scores = match(input, depth + 1)))
+  if (getShape(input) != getShape(op.getResult()))
+    return std::nullopt;
+  std::optional<Scores> scores = match(input, depth + 1);
+  if (!scores)
     return std::nullopt;
 
   Value other = op.getInputs()[op.getFn() == Fn::Select     ? 3 - side
