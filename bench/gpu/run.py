@@ -50,7 +50,7 @@ def check_numerics(seconds: float | None) -> int:
     """With a limit, checks a fixed random sample that fits it."""
     jobs = [
         (library, tiling)
-        for library in sorted(HERE.glob("*/*/model.so"))
+        for library in sorted(check.with_name("model.so") for check in HERE.glob("*/*/0.npz"))
         for tiling in "012"
         if tiling == "0" or f"_v{tiling}(".encode() in library.read_bytes()
     ]

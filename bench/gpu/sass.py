@@ -18,10 +18,20 @@ class Kernel:
     instructions_per_mma: float | None
 
 
-def assemble(ptx: Path) -> dict[str, Kernel]:
-    cubin = ptx.with_suffix(".cubin")
+def run_ptxas(ptx: Path, cubin: Path) -> str:
     command: list[str | Path] = [TOOLS / "ptxas", "-v", "-arch=sm_80", ptx, "-o", cubin]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
+def assemble(ptx: Path) -> dict[str, Kernel]:
+    """Registers and spills are those of `ptx` as it is.
+
+    Loops are measured with unrolling off: ptxas unrolls some short ones whole, which leaves no loop to compare.
+    """
+    cubin, rolled = ptx.with_suffix(".cubin"), ptx.with_suffix(".rolled.ptx")
+    log = run_ptxas(ptx, cubin)
+    rolled.write_text(ptx.read_text().replace(".address_size 64", '.address_size 64\n.pragma "nounroll";'))
+    run_ptxas(rolled, cubin)
     listing = subprocess.check_output([TOOLS / "nvdisasm", "--print-code", cubin], text=True, stderr=subprocess.DEVNULL)
     _, *sections = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
     code = dict(zip(sections[::2], map(parse, sections[1::2]), strict=True))
@@ -37,7 +47,7 @@ def parse(listing: str) -> Code:
 
 
 def measure_main_loop(code: Code) -> float | None:
-    """The instructions per MMA in the loop that holds the MMAs, or from the first to the last if it is unrolled.
+    """The instructions per MMA in the loop that holds the MMAs.
 
     Every instruction in the loop counts once, except those of the longest branch that neither multiplies nor copies.
     In attention that branch is the mask, which only the tiles on a mask's edge take.
@@ -51,10 +61,9 @@ def measure_main_loop(code: Code) -> float | None:
 
     branches = [(address, int(text.split()[-1], 16)) for address, text in code.items() if "BRA" in text]
     loops = [(top, end) for end, top in branches if count_mmas(between(top, end))]
-    mmas = [address for address, text in code.items() if "HMMA" in text]
-    if not mmas:
+    if not loops:
         return None
-    top, end = max(loops, key=lambda loop: loop[1] - loop[0], default=(mmas[0], mmas[-1]))
+    top, end = max(loops, key=lambda loop: loop[1] - loop[0])
     body = between(top, end + 1)
     optional = [between(start + 1, target) for start, target in branches if top <= start < target <= end]
     skipped = max((len(part) for part in optional if not re.search("HMMA|LDGSTS", " ".join(part))), default=0)
