@@ -50,7 +50,6 @@ void cuda::check(int result, const char *call) {
 }
 
 Context::Context() {
-  const Driver &driver = getDriver();
   if (int result = driver.init.unchecked(0); result != CUDA_SUCCESS)
     fail(MOD_UNSUPPORTED_DEVICE,
          "NVIDIA's driver finds no usable GPU: ", getErrorName(result));
@@ -63,26 +62,26 @@ Context::Context() {
   driver.retainContext(&handle, device);
 }
 
-Context::~Context() { getDriver().releaseContext.unchecked(device); }
+Context::~Context() { driver.releaseContext.unchecked(device); }
 
 int Context::getAttribute(int attribute) const {
   int value = 0;
-  getDriver().getDeviceAttribute(&value, attribute, device);
+  driver.getDeviceAttribute(&value, attribute, device);
   return value;
 }
 
 Scope::~Scope() {
   CUctx_st *popped = nullptr;
   if (result == CUDA_SUCCESS)
-    getDriver().popContext.unchecked(&popped);
+    driver.popContext.unchecked(&popped);
 }
 
 void Buffer::release() {
   if (!address)
     return;
   Scope scope(context);
-  getDriver().synchronizeContext.unchecked();
-  getDriver().free.unchecked(address);
+  context.driver.synchronizeContext.unchecked();
+  context.driver.free.unchecked(address);
   address = 0;
   length = 0;
 }
@@ -92,11 +91,11 @@ void Buffer::reserve(size_t bytes, const char *purpose) {
     return;
   release();
   Address allocated = 0;
-  int result = getDriver().allocate.unchecked(&allocated, bytes);
+  int result = context.driver.allocate.unchecked(&allocated, bytes);
   if (result == CUDA_ERROR_OUT_OF_MEMORY)
     fail(MOD_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes of ", purpose,
          " on the GPU");
-  check(result, getDriver().allocate.name);
+  check(result, context.driver.allocate.name);
   address = allocated;
   length = bytes;
 }

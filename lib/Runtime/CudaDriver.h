@@ -120,6 +120,7 @@ public:
   ~Context();
   int getAttribute(int attribute) const;
 
+  const Driver &driver = getDriver();
   int device = 0;
   CUctx_st *handle = nullptr;
 };
@@ -128,11 +129,13 @@ public:
 class Scope {
 public:
   explicit Scope(const Context &context)
-      : result(getDriver().pushContext.unchecked(context.handle)) {}
+      : driver(context.driver),
+        result(driver.pushContext.unchecked(context.handle)) {}
   Scope(const Scope &) = delete;
   ~Scope();
 
 private:
+  const Driver &driver;
   /// If this is a failure, so is every call that needs the context.
   int result;
 };
@@ -142,7 +145,7 @@ template <typename T, Call<T *> Driver::*Destroy>
 struct Destroyer {
   void operator()(T *handle) const {
     Scope scope(*context);
-    (getDriver().*Destroy).unchecked(handle);
+    (context->driver.*Destroy).unchecked(handle);
   }
   const Context *context;
 };
