@@ -1,6 +1,7 @@
 """Packs everything that run.py needs on a machine that has a GPU, and neither MLIR nor a network."""
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -64,7 +65,9 @@ def record_checks(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the .tar.xz to write")
-    parser.add_argument("--calibration", type=Path, help="a folder of more calibration cases")
+    parser.add_argument(
+        "--calibration", type=Path, help="a folder of more calibration cases; those for sm_80 are taken"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "gpu-bundle")
@@ -72,8 +75,9 @@ def main() -> None:
         for script in (*SCRIPTS, CALIBRATION / "replay.py"):
             shutil.copy(script, folder)
         subprocess.run([sys.executable, CALIBRATION / "make_f16_cases.py", folder / "calibration"], check=True)
-        if args.calibration:
-            shutil.copytree(args.calibration, folder / "calibration", dirs_exist_ok=True)
+        for launch in args.calibration.glob("*/launch.json") if args.calibration else ():
+            if json.loads(launch.read_text())["target"] == "sm_80":
+                shutil.copytree(launch.parent, folder / "calibration" / launch.parent.name, dirs_exist_ok=True)
         write_models(folder / "models")
         record_checks(folder / "checks")
         with tarfile.open(args.output, "w:xz", preset=2) as archive:
