@@ -84,10 +84,11 @@ static void printProfile(const Runner &runner, unsigned runs) {
     bool isProduct =
         kernel.starts_with("matmul") || kernel.starts_with("attention");
     std::string rate =
-        isProduct ? llvm::formatv("{0:F1}",
-                                  2e-9 * double(launch.work) / launch.seconds)
-                        .str()
-                  : "-";
+        isProduct && launch.work
+            ? llvm::formatv("{0:F1}",
+                            2e-9 * double(launch.work) / launch.seconds)
+                  .str()
+            : "-";
     llvm::outs() << llvm::formatv("{0,-14} {1,9:F3} {2,14} {3,8}  {4}\n",
                                   kernel, 1e3 * launch.seconds / runs,
                                   launch.work / runs, rate, launch.label);
