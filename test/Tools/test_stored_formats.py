@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import pytest
-from harness import assert_close, run_onnxruntime
-from transformer import make_inputs
 
 import mod_mlir
+from harness import assert_close, run_onnxruntime
 from mod_mlir._tools import run_tool
+from transformer import make_inputs
 
 STORED = sorted(path for path in Path(__file__).parent.glob("Inputs/v*/*") if path.suffix in (".onnx", ".mlir"))
 
