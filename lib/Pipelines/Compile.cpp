@@ -38,7 +38,7 @@ std::unique_ptr<Backend> mod::createBackend(mlir::ModuleOp module,
   return createCpuBackend(options.cpu);
 }
 
-static void writeLibrary(FuncOp model, const Backend &backend,
+static void writeLibrary(ArrayRef<FuncOp> entries, const Backend &backend,
                          const Geometries &geometries, llvm::Module &code,
                          StringRef output, OutputFiles &files) {
   require(OutputFiles::isRegular(output), "cannot write a library to ", output,
@@ -49,8 +49,8 @@ static void writeLibrary(FuncOp model, const Backend &backend,
           ": that is its header's name");
 
   WeightsLayout weights =
-      writeWeights(model, files.open(getWeightsPath(output)));
-  runtime::Program program = buildProgram(model, geometries, weights);
+      writeWeights(entries, files.open(getWeightsPath(output)));
+  runtime::Program program = buildProgram(entries, geometries, weights);
   program.target = backend.getTarget();
   std::string object =
       generateCode(code, backend.getMachine(), /*asText=*/backend.isGpu());
@@ -85,13 +85,13 @@ static void runStages(Workbench &bench, mlir::ModuleOp module,
   if (stopsAt(Stage::Kernel, module))
     return;
 
-  FuncOp model;
+  SmallVector<FuncOp> entries;
   Geometries geometries;
   mlir::OwningOpRef<mlir::ModuleOp> emitted =
       mlir::ModuleOp::create(module.getLoc());
   for (FuncOp function : module.getOps<FuncOp>()) {
     if (function.isPublic())
-      model = function;
+      entries.push_back(function);
     else
       geometries[function.getName()] = backend->emit(function, *emitted);
   }
@@ -107,15 +107,31 @@ static void runStages(Workbench &bench, mlir::ModuleOp module,
     files.open(output) << generateCode(*code, backend->getMachine(),
                                        /*asText=*/true);
   else
-    writeLibrary(model, *backend, geometries, *code, output, files);
+    writeLibrary(entries, *backend, geometries, *code, output, files);
+}
+
+mlir::OwningOpRef<mlir::ModuleOp>
+mod::prepare(Workbench &bench, StringRef input, const CompileOptions &options) {
+  mlir::PassManager passes(&bench.context);
+  std::string complaint;
+  llvm::raw_string_ostream complaints(complaint);
+  bool parsed =
+      succeeded(mlir::parsePassPipeline(options.passes, passes, complaints));
+  require(parsed, "option '--passes': ", StringRef(complaint).rtrim());
+  mlir::OwningOpRef<mlir::ModuleOp> module = bench.load(input);
+  bench.check(passes.run(*module));
+  // Only the model is compiled; any other function would be taken for a kernel.
+  for (FuncOp function : llvm::to_vector(module->getOps<FuncOp>())) {
+    if (!function.isPublic())
+      function.erase();
+  }
+  bench.check(diagnose(module->getLoc(),
+                       [&] { nn::getModel(*module).setName("run"); }));
+  return module;
 }
 
 void mod::compileModule(Workbench &bench, mlir::ModuleOp module,
                         const CompileOptions &options, StringRef output) {
-  // Only the model is compiled; any other function would be taken for a kernel.
-  for (FuncOp function : llvm::to_vector(module.getOps<FuncOp>()))
-    if (!function.isPublic())
-      function.erase();
   OutputFiles files;
   runStages(bench, module, options, output, files);
   files.commit();
@@ -126,5 +142,5 @@ void mod::compile(StringRef input, const CompileOptions &options,
   require(!llvm::sys::fs::equivalent(input, output), "the output ", output,
           " would replace the input");
   Workbench bench;
-  compileModule(bench, *bench.load(input), options, output);
+  compileModule(bench, *prepare(bench, input, options), options, output);
 }

@@ -41,9 +41,12 @@ static std::string getKey(mlir::ModuleOp module,
      << compiler.getSize() << createBackend(module, options)->getTarget()
      << options.cpu << (options.precision ? int(*options.precision) : -1);
   module.print(os, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope());
-  for (const auto &[name, data] : nn::getWeights(module.getContext()))
-    os << name << int(data.getDType()) << ' '
-       << llvm::xxh3_64bits(data.getBytes());
+  const NamedTensors &weights = nn::getWeights(module.getContext());
+  module.walk([&](nn::WeightOp weight) {
+    if (auto found = weights.find(weight.getName()); found != weights.end())
+      os << int(found->second.getDType()) << ' '
+         << llvm::xxh3_64bits(found->second.getBytes());
+  });
   llvm::XXH128_hash_t hash =
       llvm::xxh3_128bits(llvm::arrayRefFromStringRef(text));
   return llvm::formatv("{0:x-16}{1:x-16}", hash.high64, hash.low64);
@@ -52,7 +55,7 @@ static std::string getKey(mlir::ModuleOp module,
 std::string mod::compileJustInTime(StringRef input,
                                    const CompileOptions &options) {
   Workbench bench;
-  mlir::OwningOpRef<mlir::ModuleOp> module = bench.load(input);
+  mlir::OwningOpRef<mlir::ModuleOp> module = prepare(bench, input, options);
   // llvm::pruneCache removes only files with this prefix.
   std::string folder = getCacheFolder();
   std::string library =

@@ -17,12 +17,12 @@ struct WeightsLayout {
   int64_t hash = 0, bytes = 0;
 };
 
-/// Writes the weights that the launches of `model` take, packing as it goes.
-WeightsLayout writeWeights(mlir::func::FuncOp model,
+/// Writes the weights that the launches of `entries` take, packing as it goes.
+WeightsLayout writeWeights(ArrayRef<mlir::func::FuncOp> entries,
                            llvm::raw_pwrite_stream &os);
 
 /// The table of launches and sizes that the runtime walks.
-runtime::Program buildProgram(mlir::func::FuncOp model,
+runtime::Program buildProgram(ArrayRef<mlir::func::FuncOp> entries,
                               const Geometries &geometries,
                               const WeightsLayout &weights);
 
@@ -34,7 +34,11 @@ std::string linkLibrary(runtime::Program &program, StringRef kernelObject,
 /// The C header of the library `path`.
 std::string buildHeader(const runtime::Program &program, StringRef path);
 
-/// As `compile`, on a model that is loaded already.
+/// Loads `input`, and applies the rewrites that `options` ask for.
+mlir::OwningOpRef<mlir::ModuleOp> prepare(Workbench &bench, StringRef input,
+                                          const CompileOptions &options);
+
+/// As `compile`, on a model that has been prepared.
 void compileModule(Workbench &bench, mlir::ModuleOp module,
                    const CompileOptions &options, StringRef output);
 /// Checks `options`, too.

@@ -134,8 +134,9 @@ std::string mod::buildHeader(const runtime::Program &program,
   llvm::raw_string_ostream os(header);
   os << "/* Written by mod-compile " MOD_VERSION ", for " << program.target
      << ".\n *\n";
+  const runtime::Entry &first = program.entries[0];
   for (auto [role, tensors] :
-       {std::pair("input ", &program.inputs), {"output", &program.outputs}}) {
+       {std::pair("input ", &first.inputs), {"output", &first.outputs}}) {
     for (const runtime::Tensor &tensor : *tensors) {
       auto dims =
           llvm::map_to_vector(tensor.shape, [](auto &dim) { return dim.text; });

@@ -56,6 +56,8 @@ Workbench::Workbench() : context(mlir::MLIRContext::Threading::DISABLED) {
   context.loadAllAvailableDialects();
   context.printOpOnDiagnostic(false);
   context.getDiagEngine().registerHandler([this](mlir::Diagnostic &diagnostic) {
+    if (diagnostic.getSeverity() == mlir::DiagnosticSeverity::Warning)
+      llvm::errs() << "warning: " << diagnostic << "\n";
     if (diagnostic.getSeverity() != mlir::DiagnosticSeverity::Error)
       return;
     errors += errors.empty() ? "" : "\n";

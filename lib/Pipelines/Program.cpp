@@ -9,11 +9,11 @@ using runtime::Size;
 using runtime::SizeId;
 
 namespace {
-class ProgramBuilder {
+class EntryBuilder {
 public:
-  ProgramBuilder(mlir::func::FuncOp model, const WeightsLayout &weights)
+  EntryBuilder(mlir::func::FuncOp model, const WeightsLayout &weights)
       : model(model), weights(weights) {}
-  runtime::Program build(const Geometries &geometries);
+  runtime::Entry build(const Geometries &geometries);
 
 private:
   SizeId add(Size::Op op, int64_t a, int64_t b = 0);
@@ -26,20 +26,20 @@ private:
 
   mlir::func::FuncOp model;
   const WeightsLayout &weights;
-  runtime::Program program;
+  runtime::Entry entry;
   std::map<std::tuple<Size::Op, int64_t, int64_t>, SizeId> steps;
   llvm::DenseMap<const Atom *, SizeId> symbols;
 };
 } // namespace
 
-SizeId ProgramBuilder::add(Size::Op op, int64_t a, int64_t b) {
-  auto [entry, isNew] = steps.try_emplace({op, a, b}, program.sizes.size());
+SizeId EntryBuilder::add(Size::Op op, int64_t a, int64_t b) {
+  auto [step, isNew] = steps.try_emplace({op, a, b}, entry.sizes.size());
   if (isNew)
-    program.sizes.push_back({op, a, b});
-  return entry->second;
+    entry.sizes.push_back({op, a, b});
+  return step->second;
 }
 
-SizeId ProgramBuilder::add(const Atom *atom) {
+SizeId EntryBuilder::add(const Atom *atom) {
   if (atom->kind == Atom::Symbol) {
     require(symbols.contains(atom), "no input has the dimension ", Dim(atom));
     return symbols[atom];
@@ -50,7 +50,7 @@ SizeId ProgramBuilder::add(const Atom *atom) {
   return add(ops[atom->kind], lhs, add(atom->rhs));
 }
 
-SizeId ProgramBuilder::add(const Dim &dim) {
+SizeId EntryBuilder::add(const Dim &dim) {
   std::optional<SizeId> sum;
   for (const Dim::Term &term : dim.getTerms()) {
     SizeId value = add(Size::Constant, term.coefficient);
@@ -61,7 +61,7 @@ SizeId ProgramBuilder::add(const Dim &dim) {
   return sum ? *sum : add(Size::Constant, 0);
 }
 
-void ProgramBuilder::addPorts() {
+void EntryBuilder::addPorts() {
   auto getType = [&](unsigned i) {
     return model.getArgAttrOfType<mlir::TypeAttr>(i, kernel::tensorAttr)
         .getValue();
@@ -80,13 +80,13 @@ void ProgramBuilder::addPorts() {
         int64_t(getDType(mlir::getElementTypeOrSelf(getType(i))))};
     for (const Dim &dim : nn::getShape(getType(i)))
       tensor.shape.push_back({add(dim), dim.str()});
-    (isOutput(i) ? program.outputs : program.inputs).push_back(tensor);
+    (isOutput(i) ? entry.outputs : entry.inputs).push_back(tensor);
   }
 }
 
-Argument ProgramBuilder::getArgument(mlir::Value value) {
+Argument EntryBuilder::getArgument(mlir::Value value) {
   if (auto port = llvm::dyn_cast<mlir::BlockArgument>(value)) {
-    int64_t number = port.getArgNumber(), inputs = std::ssize(program.inputs);
+    int64_t number = port.getArgNumber(), inputs = std::ssize(entry.inputs);
     return number < inputs ? Argument{Argument::Input, number}
                            : Argument{Argument::Output, number - inputs};
   }
@@ -99,11 +99,11 @@ Argument ProgramBuilder::getArgument(mlir::Value value) {
   return {Argument::Weight, weights.offsets.at(value)};
 }
 
-runtime::Launch ProgramBuilder::getLaunch(mlir::func::CallOp call,
-                                          const Geometries &geometries) {
-  const auto *entry = geometries.find(call.getCallee());
+runtime::Launch EntryBuilder::getLaunch(mlir::func::CallOp call,
+                                        const Geometries &geometries) {
+  const auto *kernel = geometries.find(call.getCallee());
   auto node = call.getLoc()->findInstanceOf<mlir::NameLoc>();
-  runtime::Launch launch{entry - geometries.begin(),
+  runtime::Launch launch{kernel - geometries.begin(),
                          node ? node.getName().str() : ""};
   llvm::DenseMap<const Atom *, Dim> sizes;
   for (auto [i, operand] : llvm::enumerate(call.getOperands())) {
@@ -111,7 +111,7 @@ runtime::Launch ProgramBuilder::getLaunch(mlir::func::CallOp call,
     if (auto size = operand.getDefiningOp<kernel::SizeOp>())
       sizes[getArgumentSymbol(i).getSymbol()] = size.getValue().getValue()[0];
   }
-  for (const Dim &dim : entry->second)
+  for (const Dim &dim : kernel->second)
     launch.geometry.push_back(
         add(dim.substitute([&](const Atom *s) { return sizes.at(s); })));
   return launch;
@@ -129,26 +129,32 @@ static std::string describeAssumption(const Dim &slack) {
   return toText(less, " <= ", slack + less);
 }
 
-runtime::Program ProgramBuilder::build(const Geometries &geometries) {
+runtime::Entry EntryBuilder::build(const Geometries &geometries) {
   addPorts();
   for (const Dim &slack : nn::getAssumptions(model))
-    program.assumptions.push_back({add(slack), describeAssumption(slack)});
-  if (auto checks = model->getAttrOfType<mlir::ArrayAttr>(kernel::checksAttr))
+    entry.assumptions.push_back({add(slack), describeAssumption(slack)});
+  entry.name = model.getName();
+  entry.workspace = add(
+      model->getAttrOfType<nn::DimsAttr>(kernel::workspaceAttr).getValue()[0]);
+  for (mlir::func::CallOp call : model.getOps<mlir::func::CallOp>())
+    entry.launches.push_back(getLaunch(call, geometries));
+  return entry;
+}
+
+runtime::Program mod::buildProgram(ArrayRef<mlir::func::FuncOp> entries,
+                                   const Geometries &geometries,
+                                   const WeightsLayout &weights) {
+  runtime::Program program;
+  // The entries were cut from one function, so they number their checks alike.
+  if (auto checks =
+          entries[0]->getAttrOfType<mlir::ArrayAttr>(kernel::checksAttr))
     for (StringRef check : checks.getAsValueRange<mlir::StringAttr>())
       program.checks.push_back(check.str());
-  program.workspace = add(
-      model->getAttrOfType<nn::DimsAttr>(kernel::workspaceAttr).getValue()[0]);
   program.weightsHash = weights.hash;
   program.weightsBytes = weights.bytes;
   for (StringRef name : geometries.keys())
     program.kernels.push_back(name.str());
-  for (mlir::func::CallOp call : model.getOps<mlir::func::CallOp>())
-    program.launches.push_back(getLaunch(call, geometries));
+  for (mlir::func::FuncOp entry : entries)
+    program.entries.push_back(EntryBuilder(entry, weights).build(geometries));
   return program;
-}
-
-runtime::Program mod::buildProgram(mlir::func::FuncOp model,
-                                   const Geometries &geometries,
-                                   const WeightsLayout &weights) {
-  return ProgramBuilder(model, weights).build(geometries);
 }

@@ -41,7 +41,7 @@ static void pack(kernel::PackOp op, function_ref<void(StringRef)> write) {
   }
 }
 
-WeightsLayout mod::writeWeights(mlir::func::FuncOp model,
+WeightsLayout mod::writeWeights(ArrayRef<mlir::func::FuncOp> entries,
                                 llvm::raw_pwrite_stream &os) {
   WeightsLayout layout;
   runtime::WeightsHeader header;
@@ -52,21 +52,29 @@ WeightsLayout mod::writeWeights(mlir::func::FuncOp model,
         StringRef(reinterpret_cast<char *>(chained), sizeof chained)));
     os << bytes;
   };
+  // Entries declare a weight each for themselves, and share its one copy.
+  llvm::DenseMap<std::pair<mlir::Attribute, mlir::Type>, int64_t> written;
+  auto place = [&](mlir::Operation *op) {
+    mlir::Value buffer = op->getResult(0);
+    auto [offset, isNew] =
+        written.try_emplace({op->getAttrDictionary(), buffer.getType()},
+                            llvm::alignTo(os.tell(), alignment));
+    layout.offsets[buffer] = offset->second;
+    if (!isNew)
+      return;
+    os.write_zeros(offset->second - os.tell());
+    if (auto weight = llvm::dyn_cast<kernel::WeightOp>(op))
+      write(getData(op, weight.getName()).getBytes());
+    else
+      pack(llvm::cast<kernel::PackOp>(op), write);
+  };
   // In the order of their use, so that a first run reads the file forwards.
-  for (mlir::func::CallOp call : model.getOps<mlir::func::CallOp>()) {
-    for (mlir::Value operand : call.getOperands()) {
-      mlir::Operation *op = operand.getDefiningOp();
-      if (!llvm::isa_and_present<kernel::WeightOp, kernel::PackOp>(op) ||
-          layout.offsets.contains(operand))
-        continue;
-      os.write_zeros(llvm::alignTo(os.tell(), alignment) - os.tell());
-      layout.offsets[operand] = int64_t(os.tell());
-      if (auto weight = llvm::dyn_cast<kernel::WeightOp>(op))
-        write(getData(op, weight.getName()).getBytes());
-      else
-        pack(llvm::cast<kernel::PackOp>(op), write);
-    }
-  }
+  for (mlir::func::FuncOp entry : entries)
+    for (mlir::func::CallOp call : entry.getOps<mlir::func::CallOp>())
+      for (mlir::Value operand : call.getOperands())
+        if (llvm::isa_and_present<kernel::WeightOp, kernel::PackOp>(
+                operand.getDefiningOp()))
+          place(operand.getDefiningOp());
   layout.bytes = int64_t(os.tell());
   layout.hash = header.hash;
   os.pwrite(reinterpret_cast<const char *>(&header), sizeof header, 0);

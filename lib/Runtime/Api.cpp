@@ -67,12 +67,22 @@ mod_status mod_model_load(const mod_program *program, const char *path,
 
 void mod_model_free(mod_model *model) { delete model; }
 
+const char *mod_model_target(const mod_model *model) {
+  return model->program.target.c_str();
+}
+
+const mod_entry *mod_model_entries(const mod_model *model, size_t *count) {
+  return expose(model->entries, count);
+}
+
 const mod_port *mod_model_inputs(const mod_model *model, size_t *count) {
-  return expose(model->inputs, count);
+  *count = model->entries[0].input_count;
+  return model->entries[0].inputs;
 }
 
 const mod_port *mod_model_outputs(const mod_model *model, size_t *count) {
-  return expose(model->outputs, count);
+  *count = model->entries[0].output_count;
+  return model->entries[0].outputs;
 }
 
 mod_status mod_session_create(const mod_model *model, int32_t threads,
@@ -86,6 +96,10 @@ mod_status mod_session_create(const mod_model *model, int32_t threads,
 }
 
 void mod_session_free(mod_session *session) { delete session; }
+
+mod_status mod_session_set_entry(mod_session *session, const char *name) {
+  return guard(session && name, [&] { session->setEntry(name); });
+}
 
 mod_status mod_session_output_shape(mod_session *session,
                                     const mod_tensor *inputs, size_t output,

@@ -84,7 +84,7 @@ uint64_t CpuExecutor::run(const Run &run) {
                             [](auto &t) { return t.memory != MOD_HOST; }))
       fail(MOD_INVALID_ARGUMENT,
            "a library for the CPU takes only host tensors");
-  const std::vector<Launch> &launches = model.program.launches;
+  const std::vector<Launch> &launches = run.entry.launches;
   constexpr size_t page = 4096;
   scratchPerThread = page;
   for (const Launch &launch : launches)
@@ -92,7 +92,7 @@ uint64_t CpuExecutor::run(const Run &run) {
         scratchPerThread,
         (run.sizes[launch.geometry[CpuKernel::ScratchBytes]] / page + 1) *
             page);
-  workspace.reserve(run.sizes[model.program.workspace]);
+  workspace.reserve(run.sizes[run.entry.workspace]);
   scratch.reserve(scratchPerThread * pool.size());
 
   using Clock = std::chrono::steady_clock;

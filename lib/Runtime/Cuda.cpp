@@ -16,6 +16,7 @@
 using namespace mod::runtime;
 using namespace mod::runtime::cuda;
 
+/// For each entry.
 static constexpr size_t mostGraphs = 16;
 
 namespace {
@@ -24,6 +25,7 @@ struct Gpu final : Device {
   std::unique_ptr<Executor> createExecutor(int threads) const override;
   void checkCapability() const;
   void loadKernels();
+  void findFunctions(const Entry &entry);
 
   const Program &program;
   const Driver &driver = getDriver();
@@ -127,17 +129,22 @@ void Gpu::loadKernels() {
   module = Module(loaded, {&context});
 
   functions.resize(program.kernels.size());
-  for (const Launch &launch : program.launches) {
+  for (const Entry &entry : program.entries)
+    findFunctions(entry);
+}
+
+void Gpu::findFunctions(const Entry &entry) {
+  for (const Launch &launch : entry.launches) {
     std::vector<CUfunc_st *> &variants = functions[launch.kernel];
     while (variants.size() * GpuKernel::GeometrySize < launch.geometry.size()) {
       size_t i = variants.size();
       std::string name = GpuKernel::getEntry(program.kernels[launch.kernel], i);
-      driver.getFunction(&variants.emplace_back(), loaded, name.c_str());
+      driver.getFunction(&variants.emplace_back(), module.get(), name.c_str());
       SizeId bytes =
           launch.geometry[i * GpuKernel::GeometrySize + GpuKernel::SharedBytes];
       driver.setFunctionAttribute(
           variants.back(), CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-          int(program.sizes[bytes].a));
+          int(entry.sizes[bytes].a));
     }
   }
 }
@@ -205,7 +212,7 @@ void GpuExecutor::checkOnDevice(const mod_tensor &tensor,
 /// Staged tensors follow the model's own buffers in the workspace.
 void GpuExecutor::placeTensors(const Run &run) {
   constexpr size_t alignment = 256;
-  size_t end = run.sizes[gpu.program.workspace];
+  size_t end = run.sizes[run.entry.workspace];
   places.clear();
   auto place = [&](const mod_tensor &tensor, const Tensor &port) {
     size_t bytes = getBytes(tensor);
@@ -219,9 +226,9 @@ void GpuExecutor::placeTensors(const Run &run) {
     places.push_back({std::exchange(end, end + bytes), bytes, true});
   };
   for (size_t i = 0; i < run.inputs.size(); ++i)
-    place(run.inputs[i], gpu.program.inputs[i]);
+    place(run.inputs[i], run.entry.inputs[i]);
   for (size_t i = 0; i < run.outputs.size(); ++i)
-    place(run.outputs[i], gpu.program.outputs[i]);
+    place(run.outputs[i], run.entry.outputs[i]);
   workspace.reserve(end, "workspace");
   for (Place &staged : places)
     staged.address += staged.isStaged ? workspace.data() : 0;
@@ -306,12 +313,12 @@ void GpuExecutor::launch(const Launch &launch, const Run &run,
 }
 
 void GpuExecutor::launchAll(const Run &run, CUstream_st *queue) {
-  for (const Launch &each : gpu.program.launches)
+  for (const Launch &each : run.entry.launches)
     launch(each, run, queue);
 }
 
 void GpuExecutor::launchTimed(const Run &run) {
-  const std::vector<Launch> &launches = gpu.program.launches;
+  const std::vector<Launch> &launches = run.entry.launches;
   while (times.size() <= launches.size())
     times.push_back(createEvent());
   driver.recordEvent(times[0].get(), stream);
@@ -351,13 +358,14 @@ void GpuExecutor::launchOrReplay(const Run &run) {
     return launchAll(run, stream);
 
   key.assign(run.sizes.begin(), run.sizes.end());
+  key.push_back(&run.entry - gpu.program.entries.data());
   key.push_back(int64_t(workspace.data()));
   for (const Place &place : places)
     key.push_back(int64_t(place.address));
   auto found = std::ranges::find(recordings, key, &Recording::key);
   bool isRepeat = found != recordings.end();
   if (!isRepeat) {
-    if (recordings.size() < mostGraphs)
+    if (recordings.size() < mostGraphs * gpu.program.entries.size())
       recordings.emplace_back();
     found = recordings.end() - 1;
     found->key = key;

@@ -13,8 +13,10 @@ Model::Model(const Library &library, const std::string &weightsPath)
   const char *bytes = library.program;
   deserialize(program, bytes);
   checkWeights(weightsPath);
-  inputs = describe(program.inputs);
-  outputs = describe(program.outputs);
+  for (const Entry &entry : program.entries)
+    entries.push_back({entry.name.c_str(), describe(entry, entry.inputs),
+                       describe(entry, entry.outputs), entry.inputs.size(),
+                       entry.outputs.size()});
   device = program.images.empty() ? openCpu(*this) : openGpu(*this);
 }
 
@@ -31,16 +33,17 @@ void Model::checkWeights(const std::string &path) const {
          " bytes, got ", weights.size());
 }
 
-std::vector<mod_port> Model::describe(const std::vector<Tensor> &tensors) {
-  std::vector<mod_port> ports;
+const mod_port *Model::describe(const Entry &entry,
+                                const std::vector<Tensor> &tensors) {
+  std::vector<mod_port> &ports = portLists.emplace_back();
   for (const Tensor &tensor : tensors) {
     std::vector<int64_t> &shape = shapes.emplace_back();
     for (const NamedSize &dim : tensor.shape) {
-      const Size &size = program.sizes[dim.size];
+      const Size &size = entry.sizes[dim.size];
       shape.push_back(size.op == Size::Constant ? size.a : -1);
     }
     ports.push_back({tensor.name.c_str(), mod_dtype(tensor.dtype),
                      int32_t(shape.size()), shape.data()});
   }
-  return ports;
+  return ports.data();
 }

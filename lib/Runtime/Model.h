@@ -15,6 +15,7 @@ namespace mod::runtime {
 
 /// One run, as a device sees it. The tensors have been checked.
 struct Run {
+  const Entry &entry;
   std::span<const int64_t> sizes;
   std::span<const mod_tensor> inputs, outputs;
   /// One entry per launch to add to, or none.
@@ -51,14 +52,16 @@ public:
   const Library &library;
   Program program;
   Pages weights;
-  std::vector<mod_port> inputs, outputs;
+  std::vector<mod_entry> entries;
   std::unique_ptr<Device> device;
 
 private:
   void checkWeights(const std::string &path) const;
-  std::vector<mod_port> describe(const std::vector<Tensor> &tensors);
+  const mod_port *describe(const Entry &entry,
+                           const std::vector<Tensor> &tensors);
 
   std::list<std::vector<int64_t>> shapes;
+  std::list<std::vector<mod_port>> portLists;
 };
 
 /// These throw if this machine cannot run the model.

@@ -57,8 +57,16 @@ static int64_t apply(Size::Op op, int64_t a, int64_t b) {
 }
 
 Session::Session(const Model &model, int threads)
-    : executor(model.device->createExecutor(threads)), program(model.program),
-      sizes(program.sizes.size()) {}
+    : executor(model.device->createExecutor(threads)), program(model.program) {}
+
+void Session::setEntry(std::string_view name) {
+  auto found = std::ranges::find(program.entries, name, &Entry::name);
+  if (found == program.entries.end())
+    fail(MOD_INVALID_ARGUMENT, "the library has no entry '", std::string(name),
+         "'");
+  entry = &*found;
+  setProfiling(isProfiling);
+}
 
 void Session::checkShape(const char *role, const Tensor &expected,
                          const mod_tensor &found) const {
@@ -75,24 +83,25 @@ void Session::checkShape(const char *role, const Tensor &expected,
 }
 
 void Session::bind(const mod_tensor *inputs) {
-  if (!inputs && !program.inputs.empty())
+  if (!inputs && !entry->inputs.empty())
     fail(MOD_INVALID_ARGUMENT, "the inputs are null");
-  for (size_t i = 0; i < program.inputs.size(); ++i)
-    checkType("input", program.inputs[i], inputs[i]);
+  for (size_t i = 0; i < entry->inputs.size(); ++i)
+    checkType("input", entry->inputs[i], inputs[i]);
+  sizes.resize(entry->sizes.size());
   for (size_t i = 0; i < sizes.size(); ++i) {
-    auto [op, a, b] = program.sizes[i];
+    auto [op, a, b] = entry->sizes[i];
     sizes[i] = op == Size::Constant ? a
                : op == Size::Input  ? inputs[a].shape[b]
                                     : apply(op, sizes[a], sizes[b]);
   }
-  for (size_t i = 0; i < program.inputs.size(); ++i)
-    checkShape("input", program.inputs[i], inputs[i]);
-  for (const NamedSize &assumption : program.assumptions) {
+  for (size_t i = 0; i < entry->inputs.size(); ++i)
+    checkShape("input", entry->inputs[i], inputs[i]);
+  for (const NamedSize &assumption : entry->assumptions) {
     if (sizes[assumption.size] >= 0)
       continue;
     std::string shapes;
-    for (size_t i = 0; i < program.inputs.size(); ++i)
-      shapes += (i ? ", '" : "'") + program.inputs[i].name + "' " +
+    for (size_t i = 0; i < entry->inputs.size(); ++i)
+      shapes += (i ? ", '" : "'") + entry->inputs[i].name + "' " +
                 printShape(inputs[i]);
     fail(MOD_INVALID_ARGUMENT, "the model needs ", assumption.text,
          ", but got ", shapes);
@@ -101,10 +110,10 @@ void Session::bind(const mod_tensor *inputs) {
 
 void Session::getOutputShape(const mod_tensor *inputs, size_t output,
                              int64_t *shape) {
-  if (output >= program.outputs.size())
+  if (output >= entry->outputs.size())
     fail(MOD_INVALID_ARGUMENT, "the model has no output ", output);
   bind(inputs);
-  for (const NamedSize &dim : program.outputs[output].shape)
+  for (const NamedSize &dim : entry->outputs[output].shape)
     *shape++ = sizes[dim.size];
 }
 
@@ -119,16 +128,17 @@ void Session::run(const mod_tensor *inputs, const mod_tensor *outputs) {
   bind(inputs);
   if (!outputs)
     fail(MOD_INVALID_ARGUMENT, "the outputs are null");
-  for (size_t i = 0; i < program.inputs.size(); ++i)
-    checkData("input", program.inputs[i], inputs[i]);
-  for (size_t i = 0; i < program.outputs.size(); ++i) {
-    checkType("output", program.outputs[i], outputs[i]);
-    checkShape("output", program.outputs[i], outputs[i]);
-    checkData("output", program.outputs[i], outputs[i]);
+  for (size_t i = 0; i < entry->inputs.size(); ++i)
+    checkData("input", entry->inputs[i], inputs[i]);
+  for (size_t i = 0; i < entry->outputs.size(); ++i) {
+    checkType("output", entry->outputs[i], outputs[i]);
+    checkShape("output", entry->outputs[i], outputs[i]);
+    checkData("output", entry->outputs[i], outputs[i]);
   }
-  checkStatus(executor->run({sizes,
-                             {inputs, program.inputs.size()},
-                             {outputs, program.outputs.size()},
+  checkStatus(executor->run({*entry,
+                             sizes,
+                             {inputs, entry->inputs.size()},
+                             {outputs, entry->outputs.size()},
                              profile}));
 }
 
@@ -143,8 +153,9 @@ void Session::checkStatus(uint64_t status) const {
 
 void Session::setProfiling(bool enabled) {
   profile.clear();
+  isProfiling = enabled;
   if (enabled)
-    for (const Launch &launch : program.launches)
+    for (const Launch &launch : entry->launches)
       profile.push_back(
           {program.kernels[launch.kernel].c_str(), launch.label.c_str(), 0, 0});
 }

@@ -11,6 +11,7 @@ class Session {
 public:
   Session(const Model &model, int threads);
 
+  void setEntry(std::string_view name);
   void getOutputShape(const mod_tensor *inputs, size_t output, int64_t *shape);
   void run(const mod_tensor *inputs, const mod_tensor *outputs);
   void synchronize() { checkStatus(executor->synchronize()); }
@@ -27,6 +28,8 @@ private:
   void checkStatus(uint64_t status) const;
 
   const Program &program;
+  const Entry *entry = program.entries.data();
+  bool isProfiling = false;
   std::vector<int64_t> sizes;
 };
 

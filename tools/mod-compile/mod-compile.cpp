@@ -26,17 +26,33 @@ int main(int argc, char **argv) {
           clEnumValN(Stage::Ptx, "ptx", "A GPU's PTX"),
           clEnumValN(Stage::Library, "library",
                      "A shared library (the default)")));
+  cl::opt<std::string> passes(
+      "passes", cl::desc("A pipeline of mod-opt's passes to run first"),
+      cl::cat(category));
+  cl::opt<bool> cache(
+      "cache", cl::desc("Compile into the cache, and print the library's path"),
+      cl::cat(category));
   TargetFlags target(category);
+  registerPasses();
 
+  auto run = [&] {
+    CompileOptions options = target.getOptions();
+    options.stage = stage;
+    options.passes = passes;
+    // Copies, since linking resets every flag.
+    std::string source = input, destination = output;
+    if (cache) {
+      require(stage == Stage::Library && destination == "-",
+              "option '--cache' takes neither -o nor --emit");
+      llvm::outs() << compileJustInTime(source, options) << "\n";
+      return true;
+    }
+    require(stage != Stage::Library || destination != "-",
+            "expected -o and the library's name");
+    compile(source, options, destination);
+    return true;
+  };
   return runTool(argc, argv,
                  "Compiles an ONNX or MLIR model to a shared library\n",
-                 &category, [&] {
-                   CompileOptions options = target.getOptions();
-                   options.stage = stage;
-                   require(stage != Stage::Library || output != "-",
-                           "expected -o and the library's name");
-                   // Copies, since linking resets every flag.
-                   compile(std::string(input), options, std::string(output));
-                   return true;
-                 });
+                 &category, run);
 }

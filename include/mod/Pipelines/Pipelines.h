@@ -30,7 +30,7 @@ inline std::string getWeightsPath(StringRef path) {
   return toText(path, ".weights");
 }
 
-/// A context with our dialects, whose errors are thrown rather than printed.
+/// A context with our dialects, which throws errors and prints warnings.
 class Workbench {
 public:
   Workbench();
@@ -56,6 +56,10 @@ struct CompileOptions {
   /// By default, that of the model's own products.
   std::optional<Precision> precision;
   Stage stage = Stage::Library;
+  /// A pipeline to run first, in MLIR's textual form.
+  std::string passes;
+  /// Globs of the parameters to train, and the blocks to recompute for that.
+  std::string train, recompute;
 };
 
 /// Writes `output`. For a library F.so, also F.h and F.so.weights.

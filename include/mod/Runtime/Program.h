@@ -20,7 +20,7 @@ namespace mod::runtime {
 /// The low bits of a status word, which hold the index that was out of range.
 inline constexpr int faultIndexBits = 48;
 
-/// A position in Program::sizes.
+/// A position in Entry::sizes.
 using SizeId = int64_t;
 
 /// One step in computing sizes. Its operands are earlier steps.
@@ -65,26 +65,34 @@ struct Launch {
   auto fields() { return std::tie(kernel, label, arguments, geometry); }
 };
 
-struct Program {
-  /// avx2, avx512, or a GPU architecture such as sm_80.
-  std::string target;
+/// One function of a library.
+struct Entry {
+  std::string name;
   std::vector<Size> sizes;
   std::vector<Tensor> inputs, outputs;
   /// Sizes that must not be negative.
   std::vector<NamedSize> assumptions;
+  SizeId workspace = 0;
+  std::vector<Launch> launches;
+  auto fields() {
+    return std::tie(name, sizes, inputs, outputs, assumptions, workspace,
+                    launches);
+  }
+};
+
+struct Program {
+  /// avx2, avx512, or a GPU architecture such as sm_80.
+  std::string target;
   /// What to say after "index N", by the check that a status word names.
   std::vector<std::string> checks;
-  SizeId workspace = 0;
   int64_t weightsHash = 0, weightsBytes = 0;
   std::vector<std::string> kernels;
   /// A GPU's code, in the order to try loading it.
   std::vector<std::string> images;
-  std::vector<Launch> launches;
-
+  std::vector<Entry> entries;
   auto fields() {
-    return std::tie(target, sizes, inputs, outputs, assumptions, checks,
-                    workspace, weightsHash, weightsBytes, kernels, images,
-                    launches);
+    return std::tie(target, checks, weightsHash, weightsBytes, kernels, images,
+                    entries);
   }
 };
 

@@ -67,6 +67,13 @@ typedef struct mod_port {
   const int64_t *shape;
 } mod_port;
 
+/* One function of a library. Most have one, named "run". */
+typedef struct mod_entry {
+  const char *name;
+  const mod_port *inputs, *outputs;
+  size_t input_count, output_count;
+} mod_entry;
+
 /* One launch, summed over the runs since profiling was turned on. */
 typedef struct mod_launch_profile {
   const char *kernel;
@@ -95,7 +102,11 @@ MOD_API mod_status mod_model_load(const mod_program *program,
                                   const char *weights_path, mod_model **model);
 /* Free its sessions first. */
 MOD_API void mod_model_free(mod_model *model);
-/* The arrays live as long as the model. */
+/* avx2, avx512 or sm_80. */
+MOD_API const char *mod_model_target(const mod_model *model);
+/* The arrays live as long as the model. The ports are the first entry's. */
+MOD_API const mod_entry *mod_model_entries(const mod_model *model,
+                                           size_t *count);
 MOD_API const mod_port *mod_model_inputs(const mod_model *model, size_t *count);
 MOD_API const mod_port *mod_model_outputs(const mod_model *model,
                                           size_t *count);
@@ -105,6 +116,10 @@ MOD_API const mod_port *mod_model_outputs(const mod_model *model,
 MOD_API mod_status mod_session_create(const mod_model *model, int32_t threads,
                                       mod_session **session);
 MOD_API void mod_session_free(mod_session *session);
+/* Chooses the entry that later calls run; at first it is the model's first.
+ * This starts a profile afresh. */
+MOD_API mod_status mod_session_set_entry(mod_session *session,
+                                         const char *name);
 
 /* `inputs` and `outputs` have one tensor per port, in order. */
 MOD_API mod_status mod_session_output_shape(mod_session *session,
