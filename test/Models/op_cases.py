@@ -87,6 +87,12 @@ CASES = {
     "Slice": Case(X, "y = Slice(x, {1, -30}, {9999999999, -2}, {1, 2}, {2, 3}); z = Slice(x, {-4}, {50}, {1})"),
     "Slice-back": Case(X, "y = Slice(x, {-1}, {-9999999999}, {1}, {-1}); z = Slice(x, {30}, {3}, {2}, {-4})"),
     "Split": Case(X, "y, z = Split<axis=2, num_outputs=2>(x)"),
+    "SplitToSequence": Case(X, "s = SplitToSequence<axis=2>(x, #16); y = SequenceAt(s, #1); z = SequenceAt(s, #-1)"),
+    "SplitToSequence-forms": Case(
+        X,
+        "s = SplitToSequence<axis=-1>(x, {30, 7}); y = SequenceAt(s, #1);"
+        "t = SplitToSequence<axis=2, keepdims=0>(x); z = SequenceAt(t, #5)",
+    ),
     "Concat": Case(f"{X}, float[B,T,37] b", "y = Concat<axis=1>(x, b, x); z = Concat<axis=2>(x, x)"),
     "Tile": Case(X, "y = Tile(x, {2, 1, 3})"),
     "Expand": Case(XY, "s = Shape(x); y = Expand(b, s); z = ConstantOfShape(s)"),

@@ -174,8 +174,11 @@ Results Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
   for (const onnx::NodeProto &node : graph.node())
     importNode(node, scope);
   Results results;
-  for (const onnx::ValueInfoProto &output : graph.output())
+  for (const onnx::ValueInfoProto &output : graph.output()) {
     results.push_back(scope.lookup(output.name()));
+    require(!isSequence(results.back()), "expected output '", output.name(),
+            "' to be a tensor, got a sequence");
+  }
   return results;
 }
 

@@ -210,20 +210,14 @@ static Results importSplit(Node &n) {
   Value x = n.input(0);
   int64_t axis = n.getInt("axis", 0), count = int64_t(n.outputCount);
   n.expect("num_outputs", count);
-  Dim extent = getDim(x, axis), start;
+  Dim extent = getDim(x, axis);
   Shape sizes(count, ceilDiv(extent, count));
   sizes.back() = extent - sizes[0] * (count - 1);
   if (n.optional(1))
     sizes = n.toDims(n.input(1));
   else if (auto listed = n.find<SmallVector<int64_t>>("split"))
     sizes.assign(listed->begin(), listed->end());
-  Results parts;
-  for (const Dim &size : sizes) {
-    parts.push_back(n.slice(x, axis, start, size));
-    start = start + size;
-  }
-  n.unify(start, extent);
-  return parts;
+  return n.split(x, axis, sizes);
 }
 
 static Value importPad(Node &n) {

@@ -13,6 +13,25 @@ Value Node::input(size_t i) const {
   return inputs[i];
 }
 
+Value Node::optional(size_t i) const {
+  Value value = i < inputs.size() ? inputs[i] : Value();
+  require(!isSequence(value), "expected input ", i,
+          " to be a tensor, got a sequence");
+  return value;
+}
+
+mlir::ValueRange Node::sequence(size_t i) const {
+  require(i < inputs.size() && isSequence(inputs[i]), "expected input ", i,
+          " to be a sequence");
+  return inputs[i].getDefiningOp()->getOperands();
+}
+
+Value Node::makeSequence(mlir::ValueRange tensors) {
+  Type type = builder.getTupleType(tensors.getTypes());
+  return mlir::UnrealizedConversionCastOp::create(builder, loc, type, tensors)
+      .getResult(0);
+}
+
 void Node::refuseInputs(size_t begin, size_t end) const {
   for (size_t i = begin; i < std::min(end, inputs.size()); ++i)
     require(!inputs[i], "input ", i, " is not supported");
@@ -168,6 +187,17 @@ Value Node::multiply(Value a, Value b) {
   b = fit(b, -2);
   // An outer product, such as RoPE's angles, is elementwise.
   return depth == 1 ? mul(a, b) : matmul(a, b);
+}
+
+SmallVector<Value> Node::split(Value x, int64_t axis, ArrayRef<Dim> sizes) {
+  SmallVector<Value> parts;
+  Dim start;
+  for (const Dim &size : sizes) {
+    parts.push_back(slice(x, axis, start, size));
+    start = start + size;
+  }
+  unify(start, getDim(x, axis));
+  return parts;
 }
 
 Type Node::toElementType(int64_t onnxCode) const {

@@ -25,6 +25,10 @@ struct Restart {
   Dim value;
 };
 
+inline bool isSequence(Value value) {
+  return value && llvm::isa<mlir::TupleType>(value.getType());
+}
+
 /// A builder with a node's inputs and attributes. Reading an attribute marks it
 /// as understood; one that is never read is an error.
 class Node : public nn::Builder {
@@ -34,9 +38,11 @@ public:
 
   Value input(size_t i) const;
   /// Null if the input is absent.
-  Value optional(size_t i) const {
-    return i < inputs.size() ? inputs[i] : Value();
-  }
+  Value optional(size_t i) const;
+  /// The tensors of an input that is a sequence.
+  mlir::ValueRange sequence(size_t i) const;
+  /// Bundles tensors in a placeholder, which is dead once they are taken out.
+  Value makeSequence(mlir::ValueRange tensors);
   /// Throws if any of these inputs is present.
   void refuseInputs(size_t begin, size_t end = SIZE_MAX) const;
 
@@ -94,6 +100,8 @@ public:
   }
   /// `matmul`, with NumPy's treatment of vectors.
   Value multiply(Value a, Value b);
+  /// Cuts an axis into consecutive parts that cover it.
+  SmallVector<Value> split(Value x, int64_t axis, ArrayRef<Dim> sizes);
   Type toElementType(int64_t onnxCode) const;
 
   mlir::func::FuncOp model;
@@ -110,6 +118,7 @@ private:
 struct Results : SmallVector<Value> {
   using SmallVector::SmallVector;
   Results(Value value) : SmallVector{value} {}
+  Results(SmallVector<Value> values) : SmallVector(std::move(values)) {}
 };
 
 /// Importers by op type, with `domain.` in front outside the default domain.
@@ -117,6 +126,7 @@ using Registry = llvm::StringMap<std::function<Results(Node &)>>;
 
 void registerElementwiseOps(Registry &ops);
 void registerLayoutOps(Registry &ops);
+void registerSequenceOps(Registry &ops);
 void registerIndexingOps(Registry &ops);
 void registerReductionOps(Registry &ops);
 void registerLinearOps(Registry &ops);

@@ -91,9 +91,10 @@ Schema::Schema(const onnx::ModelProto &model) {
           opset);
 
   for (auto add :
-       {registerElementwiseOps, registerLayoutOps, registerIndexingOps,
-        registerReductionOps, registerLinearOps, registerNormOps,
-        registerSpatialOps, registerAttentionOps, registerRoutingOps})
+       {registerElementwiseOps, registerLayoutOps, registerSequenceOps,
+        registerIndexingOps, registerReductionOps, registerLinearOps,
+        registerNormOps, registerSpatialOps, registerAttentionOps,
+        registerRoutingOps})
     add(importers);
   for (const onnx::FunctionProto &function : model.functions())
     functions[withOverload(qualify(function.domain(), function.name()),
