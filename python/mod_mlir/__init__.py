@@ -1,6 +1,8 @@
-"""Converts ONNX transformers to Mixture-of-Depths form, and runs the libraries that mod-compile builds."""
+"""Converts ONNX transformers to Mixture-of-Depths form, compiles them and runs them. `mod_mlir.torch` trains them."""
 
-from ._library import Launch, Model, load
-from ._tools import Error, convert
+from ._device import DeviceArray
+from ._library import Model, compile, load
+from ._session import Launch
+from ._tools import CompilerWarning, Error, convert
 
-__all__ = ["Error", "Launch", "Model", "convert", "load"]
+__all__ = ["CompilerWarning", "DeviceArray", "Error", "Launch", "Model", "compile", "convert", "load"]

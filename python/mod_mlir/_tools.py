@@ -1,42 +1,64 @@
 """Driving the command-line tools."""
 
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+Option = str | float | Sequence[float]
+
+_PACKAGE = Path(__file__).resolve().parent
 
 
 class Error(RuntimeError):
     """A tool or a compiled library refused its input."""
 
 
+class CompilerWarning(UserWarning):
+    """A tool accepted its input, but doubts that it is what you meant."""
+
+
 def find_tool(name: str) -> str:
-    """The tool of this checkout's build, or else the one on PATH."""
-    found = shutil.which(name, path=Path(__file__).resolve().parents[2] / "build" / "bin") or shutil.which(name)
-    if found is None:
-        raise Error(f"cannot find {name}; run scripts/build, or put it on PATH")
-    return found
+    """The tool that was installed with this package, or that this checkout built, or else the one on PATH."""
+    for folder in (_PACKAGE / "bin", _PACKAGE.parents[1] / "build" / "bin", None):
+        if found := shutil.which(name, path=folder):
+            return os.path.abspath(found)
+    raise Error(f"cannot find {name}; run scripts/build, or put it on PATH")
 
 
-def run_tool(name: str, *arguments: PathLike) -> str:
-    """Runs a tool, and returns what it printed."""
-    done = subprocess.run([find_tool(name), *arguments], capture_output=True, text=True, errors="replace", check=False)
+def run_tool(name: str, *arguments: PathLike, cwd: PathLike | None = None) -> str:
+    """Runs a tool, and returns what it printed. Its errors and warnings become Python's."""
+    command = [find_tool(name), *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        raise Error(done.stderr.strip())
+        raise Error(done.stderr.strip() or f"{name} ended with status {done.returncode}")
+    for message in re.findall(r"\bwarning: (.*)", done.stderr):
+        warnings.warn(message, CompilerWarning, stacklevel=2)
     return done.stdout
 
 
-def convert(source: PathLike, target: PathLike, **options: str | float | Sequence[float]) -> None:
+def spell_options(options: Mapping[str, Option]) -> str:
+    """A pass's options, as mod-opt reads them."""
+
+    def spell(value: Option) -> str:
+        return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+
+    return " ".join(f"{name.replace('_', '-')}={spell(value)}" for name, value in options.items())
+
+
+def convert(source: PathLike, target: PathLike, **options: Option) -> None:
     """Runs `mod-opt --mod-convert`, whose options are spelled with underscores here: `keep_first=1`.
 
     The new routers are untrained.
     """
+    run_tool("mod-opt", source, f"--mod-convert={spell_options(options)}", "-o", target)
 
-    def spell(value: str | float | Sequence[float]) -> str:
-        return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
 
-    text = " ".join(f"{name.replace('_', '-')}={spell(value)}" for name, value in options.items())
-    run_tool("mod-opt", source, f"--mod-convert={text}", "-o", target)
+def compile_to_cache(source: PathLike, **flags: str | None) -> Path:
+    """Runs `mod-compile --cache` with the flags that have a value, and returns the library."""
+    given = (f"--{flag}={value}" for flag, value in flags.items() if value)
+    return Path(run_tool("mod-compile", source, *given, "--cache").removesuffix("\n"))
