@@ -95,8 +95,9 @@ Vals CpuBackend::beginFunction(Emitter &e, StringRef name,
 Shape CpuBackend::emit(mlir::func::FuncOp source, mlir::ModuleOp module) const {
   std::unique_ptr<Kernel> kernel;
   llvm::TypeSwitch<mlir::Operation *>(getKernelOp(source))
-      .Case<kernel::RowsOp, kernel::MatMulOp, kernel::AttentionOp,
-            kernel::SelectOp>([&](auto op) { kernel = createKernel(op); });
+      .Case<kernel::RowsOp, kernel::MatMulOp, kernel::OuterOp,
+            kernel::AttentionOp, kernel::AttentionBackwardOp, kernel::SelectOp>(
+          [&](auto op) { kernel = createKernel(op); });
   Emitter e(mlir::UnknownLoc::get(module.getContext()), module.getContext());
 
   e.setInsertionPointToEnd(module.getBody());

@@ -68,7 +68,9 @@ public:
 
 std::unique_ptr<Kernel> createKernel(kernel::RowsOp op);
 std::unique_ptr<Kernel> createKernel(kernel::MatMulOp op);
+std::unique_ptr<Kernel> createKernel(kernel::OuterOp op);
 std::unique_ptr<Kernel> createKernel(kernel::AttentionOp op);
+std::unique_ptr<Kernel> createKernel(kernel::AttentionBackwardOp op);
 std::unique_ptr<Kernel> createKernel(kernel::SelectOp op);
 
 /// Rows of vectors in registers.
@@ -84,6 +86,8 @@ public:
   void addProduct(Memory column, int64_t stride, Memory row);
   /// Multiplies every row by `factors`.
   void scale(ArrayRef<Val> factors);
+  /// Transposes a square of one vector per row.
+  void transpose();
 
   TileShape shape;
   Vals values;

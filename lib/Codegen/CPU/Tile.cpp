@@ -47,25 +47,30 @@ void Tile::scale(ArrayRef<Val> factors) {
     value = value * factors[i % factors.size()];
 }
 
-void cpu::transpose(Function &f, Memory from, int64_t rows, int64_t columns,
-                    Memory to) {
-  int64_t lanes = f.isa.lanes;
+/// Interleaving the two halves log2(lanes) times transposes a square.
+void Tile::transpose() {
+  int64_t lanes = shape.rows;
   SmallVector<int64_t> low, high;
   for (int64_t i = 0; i < lanes; ++i) {
     low.push_back(i / 2 + i % 2 * lanes);
     high.push_back(low.back() + lanes / 2);
   }
+  for (int64_t round = 1; round < lanes; round *= 2) {
+    Vals old = std::exchange(values, {});
+    for (int64_t i = 0; i < lanes / 2; ++i)
+      values.append({pickLanes(old[i], old[i + lanes / 2], low),
+                     pickLanes(old[i], old[i + lanes / 2], high)});
+  }
+}
+
+void cpu::transpose(Function &f, Memory from, int64_t rows, int64_t columns,
+                    Memory to) {
+  int64_t lanes = f.isa.lanes;
   f.e.loop(0, rows, lanes, [&](Val row) {
     f.e.loop(0, columns, lanes, [&](Val column) {
-      // Interleaving the two halves log2(lanes) times transposes a square.
       Tile square =
           Tile::load(f, {lanes, 1}, from + (row * columns + column), columns);
-      for (int64_t round = 1; round < lanes; round *= 2) {
-        Vals old = std::exchange(square.values, {});
-        for (int64_t i = 0; i < lanes / 2; ++i)
-          square.values.append({pickLanes(old[i], old[i + lanes / 2], low),
-                                pickLanes(old[i], old[i + lanes / 2], high)});
-      }
+      square.transpose();
       square.store(to + (column * rows + row), rows);
     });
   });

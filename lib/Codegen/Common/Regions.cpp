@@ -218,7 +218,27 @@ Regions::Regions(Emitter &e, func::FuncOp kernel, ArrayRef<Val> arguments)
 }
 
 bool Regions::hasLoops(Region &region) {
-  return llvm::any_of(region.getOps(), llvm::IsaPred<ReduceOp, SweepOp>);
+  return llvm::any_of(region.getOps(),
+                      llvm::IsaPred<ReduceOp, SweepOp, LoopOp>);
+}
+
+Val Regions::emitPerLane(ReduceOp op, Width width) {
+  Val identity = e.getIdentity(op.getKind(), op.getType());
+  return e.loop(0, get(op.getExtent()), 1, identity.broadcast(width.lanes),
+                [&](Val i, Vals total) -> Vals {
+                  Val next = run(op.getBody(), {i}, width.lanes, width.mask)[0];
+                  return {e.combine(op.getKind(), total[0], next)};
+                })[0];
+}
+
+std::optional<Memory> Regions::findSource(Region &region,
+                                          ArrayRef<Lanes> arguments) {
+  auto load =
+      region.front().getTerminator()->getOperand(0).getDefiningOp<LoadOp>();
+  if (!load)
+    return std::nullopt;
+  run(region, arguments); // Nothing uses the element that this loads.
+  return locate(load.getBuffer(), load.getOffset());
 }
 
 Vals Regions::run(Region &region, ArrayRef<Lanes> arguments, int64_t lanes,
@@ -231,7 +251,15 @@ Vals Regions::run(Region &region, ArrayRef<Lanes> arguments, int64_t lanes,
     Lanes result;
     llvm::TypeSwitch<Operation *>(&op)
         .Case([&](LoadOp load) { result = emit(load, width); })
-        .Case([&](ReduceOp reduce) { result = emit(reduce); })
+        .Case([&](ReduceOp reduce) {
+          result = reduce->getParentOfType<SweepOp>()
+                       ? emitPerLane(reduce, width)
+                       : emit(reduce);
+        })
+        .Case([&](LoopOp loop) {
+          e.loop(0, get(loop.getExtent()), 1,
+                 [&](Val i) { run(loop.getBody(), {i}); });
+        })
         .Case<StoreOp, ReportOp>([&](auto write) { emit(write, width); })
         .Case([&](SweepOp sweep) { emit(sweep); })
         .Default([&](Operation *) { result = emitArithmetic(&op, lanes); });

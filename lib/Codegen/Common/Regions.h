@@ -42,6 +42,9 @@ public:
     return values.at(scalar).multiple;
   }
   Memory getMemory(mlir::Value buffer) const;
+  /// Where the element that `region` gives lies, if it is just loaded.
+  std::optional<Memory> findSource(mlir::Region &region,
+                                   ArrayRef<Lanes> arguments);
 
 protected:
   struct Width {
@@ -69,6 +72,8 @@ protected:
 private:
   Lanes emitArithmetic(mlir::Operation *op, int64_t lanes);
   std::optional<Lanes> emitOnConsecutive(mlir::Operation *op, int64_t lanes);
+  /// A reduction inside a sweep, where each lane has its own.
+  Val emitPerLane(kernel::ReduceOp op, Width width);
   Val emit(kernel::LoadOp op, Width width);
   void emit(kernel::ReportOp op, Width width);
 

@@ -25,7 +25,8 @@ inline constexpr int64_t attentionTile = 64;
 enum TileState : uint8_t { Hidden, Visible, Mixed };
 
 inline bool isKernel(mlir::Operation *op) {
-  return llvm::isa<RowsOp, MatMulOp, AttentionOp, SelectOp>(op);
+  return llvm::isa<RowsOp, MatMulOp, OuterOp, AttentionOp, AttentionBackwardOp,
+                   SelectOp>(op);
 }
 
 /// The type that scalar code holds an element in.

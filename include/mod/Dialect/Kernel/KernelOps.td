@@ -142,6 +142,16 @@ def Kernel_SweepOp : Kernel_Op<"sweep", [RecursiveMemoryEffects]> {
   let assemblyFormat = "$extent attr-dict-with-keyword $body";
 }
 
+def Kernel_LoopOp : Kernel_Op<"loop", [RecursiveMemoryEffects]> {
+  let summary = "Runs `body(i)` for all i below `extent`, in order";
+  let description = [{
+    Step j of a sweep inside sees what step j stored in earlier rounds.
+  }];
+  let arguments = (ins I64:$extent);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = "$extent attr-dict-with-keyword $body";
+}
+
 //===----------------------------------------------------------------------===//
 // Kernels
 //===----------------------------------------------------------------------===//
@@ -150,8 +160,9 @@ def Kernel_RowsOp : Kernel_Op<"rows"> {
   let summary = "Maps, norms and other reductions, a row at a time";
   let description = [{
     Runs `body(batch, row)` for each row below `limit(batch)`. Only this kernel's
-    body holds `kernel.reduce` and `kernel.sweep`. `copy` marks one that only
-    copies a buffer ahead of a scatter.
+    body holds `kernel.reduce`, `kernel.sweep` and `kernel.loop`. A reduction
+    inside a sweep has the same extent at every step. `copy` marks a kernel that
+    only copies a buffer ahead of a scatter.
   }];
   let arguments = (ins I64:$batches, I64:$rows, UnitAttr:$copy);
   let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$body);
@@ -166,11 +177,13 @@ def Kernel_MatMulOp : Kernel_Op<"matmul"> {
     Runs `epilogue(batch, row, column, sum)` for each row below `limit(batch)`,
     with the sum over k of `lhs(batch, row, k) * rhs(batch, k, column)`.
 
-    With a `packed` operand, `rhs` is empty and all batches share that matrix,
-    so a tile may take its rows from several of them.
+    If `shared`, all batches have the same `rhs`, so a tile may take its rows
+    from several of them. A `packed` operand is such a matrix, and leaves the
+    region empty. `transposed` says that `rhs` lies in memory with k innermost.
   }];
   let arguments = (ins I64:$batches, I64:$rows, I64:$columns, I64:$depth,
-                       Optional<Kernel_Buffer>:$packed);
+                       Optional<Kernel_Buffer>:$packed, UnitAttr:$shared,
+                       UnitAttr:$transposed);
   let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$lhs,
                         MaxSizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
@@ -180,7 +193,41 @@ def Kernel_MatMulOp : Kernel_Op<"matmul"> {
   }];
 }
 
-def Kernel_AttentionOp : Kernel_Op<"attention"> {
+def Kernel_OuterOp : Kernel_Op<"outer"> {
+  let summary = "A sum of outer products of rows, as a weight's gradient is";
+  let description = [{
+    Runs `epilogue(i, j, sum)` for all i below `height` and j below `columns`,
+    with the sum of `lhs(batch, row, i) * rhs(batch, row, j)` over every batch,
+    and each of its rows below `limit(batch)`.
+  }];
+  let arguments = (ins I64:$batches, I64:$rows, I64:$height, I64:$columns);
+  let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$lhs,
+                        SizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
+  let assemblyFormat = [{
+    `[` $batches `,` $rows `,` $height `,` $columns `]` attr-dict-with-keyword
+    `limit` $limit `lhs` $lhs `rhs` $rhs `epilogue` $epilogue
+  }];
+}
+
+class Kernel_AttentionBase<string mnemonic, dag own, string syntax>
+    : Kernel_Op<mnemonic> {
+  let arguments = (ins I64:$batches, I64:$queries, I64:$keys, NN_Int:$heads,
+                       NN_Int:$groups, NN_Int:$key_width, NN_Int:$value_width,
+                       F32Attr:$scale, OptionalAttr<F32Attr>:$softcap);
+  let regions = !con((region SizedRegion<1>:$limit, SizedRegion<1>:$query,
+                             SizedRegion<1>:$key, SizedRegion<1>:$value,
+                             SizedRegion<1>:$tile, SizedRegion<1>:$mask,
+                             MaxSizedRegion<1>:$dropout), own);
+  let assemblyFormat = [{
+    `[` $batches `,` $queries `,` $keys `]` attr-dict-with-keyword `limit` $limit
+    `query` $query `key` $key `value` $value `tile` $tile `mask` $mask
+    (`dropout` $dropout^)?
+  }] # syntax;
+}
+
+def Kernel_AttentionOp : Kernel_AttentionBase<"attention",
+    (region SizedRegion<1>:$epilogue, MaxSizedRegion<1>:$statistics),
+    "`epilogue` $epilogue (`statistics` $statistics^)?"> {
   let summary = "Flash attention, with an epilogue";
   let description = [{
     As `nn.attention`, on the queries and keys below the two values of
@@ -191,18 +238,27 @@ def Kernel_AttentionOp : Kernel_Op<"attention"> {
     `tile(batch, query tile, key tile)` says whether all of a 64 x 64 tile is
     hidden (0), visible with no addend (1), or needs `mask(batch, head, query,
     key)` (2), which is an addend, and -inf for a hidden key.
+
+    As `nn.attention_forward`, it has `statistics(batch, position, head,
+    log_sum)` too, and may have factors from `dropout(batch, head, query, key)`.
   }];
-  let arguments = (ins I64:$batches, I64:$queries, I64:$keys, NN_Int:$heads,
-                       NN_Int:$groups, NN_Int:$key_width, NN_Int:$value_width,
-                       F32Attr:$scale, OptionalAttr<F32Attr>:$softcap);
-  let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$query,
-                        SizedRegion<1>:$key, SizedRegion<1>:$value,
-                        SizedRegion<1>:$tile, SizedRegion<1>:$mask,
-                        SizedRegion<1>:$epilogue);
-  let assemblyFormat = [{
-    `[` $batches `,` $queries `,` $keys `]` attr-dict-with-keyword `limit` $limit
-    `query` $query `key` $key `value` $value `tile` $tile `mask` $mask
-    `epilogue` $epilogue
+}
+
+def Kernel_AttentionBackwardOp : Kernel_AttentionBase<"attention_backward",
+    (region SizedRegion<1>:$gradient, SizedRegion<1>:$statistics,
+            SizedRegion<1>:$query_epilogue, SizedRegion<1>:$key_epilogue,
+            SizedRegion<1>:$value_epilogue),
+    [{`gradient` $gradient `statistics` $statistics
+      `query_epilogue` $query_epilogue `key_epilogue` $key_epilogue
+      `value_epilogue` $value_epilogue}]> {
+  let summary = "`nn.attention_backward`, which recomputes the weights by tiles";
+  let description = [{
+    It shares its first regions with `kernel.attention`. `gradient` is indexed
+    as `query` is, and `statistics(batch, position, head)` gives a query's
+    log_sum and delta. With s the capped and masked scores, f the factors and
+    p = exp(s - log_sum), the gradient of s is `p * (f * gradient . value -
+    delta)`. Each epilogue takes an index into its operand, and that element's
+    gradient.
   }];
 }
 

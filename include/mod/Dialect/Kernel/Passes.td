@@ -18,6 +18,21 @@ def FusePass : Pass<"kernel-fuse", "::mlir::ModuleOp"> {
   let dependentDialects = ["KernelDialect"];
 }
 
+def SplitTrainingPass : Pass<"kernel-split-training", "::mlir::ModuleOp"> {
+  let summary = "Cuts a fused gradient function into a library's entries";
+  let description = [{
+    `run` gives the model's outputs. `forward` also gives the buffers that later
+    kernels read, as flat tensors named `mod.saved.N`. `backward` takes those
+    and the outputs' gradients, and gives the parameters'. `backward.0`,
+    `backward.1` and so on do the same in stages, so that a caller can use early
+    gradients and free saved tensors meanwhile. Every entry takes the model's
+    inputs. See `test/Dialect/Kernel/split-training.mlir`.
+  }];
+  let options = [
+    Option<"stageBytes", "stage-bytes", "int64_t", "8 << 20",
+           "The fewest bytes of gradients that end a stage">];
+}
+
 def ElideCopiesPass : Pass<"kernel-elide-copies", "::mlir::func::FuncOp"> {
   let summary = "Scatters in place where the base is dead and not the caller's";
   let description = [{

@@ -32,8 +32,9 @@ RouteOp createRoute(mlir::OpBuilder &builder, mlir::Location loc,
                     Capacity capacity, int64_t keepFirst, int64_t block);
 
 /// Throws if an op other than attention combines the slots of a route, since it
-/// would take the undefined ones too.
-void checkSlotsStayApart(mlir::func::FuncOp model);
+/// would take the undefined ones too, unless it `stopsAtCounts`.
+void checkSlotsStayApart(mlir::func::FuncOp model,
+                         bool (*stopsAtCounts)(mlir::Operation *) = nullptr);
 
 /// The model's routes, in order. Throws if it has none.
 SmallVector<RouteOp> getRoutes(mlir::func::FuncOp model);

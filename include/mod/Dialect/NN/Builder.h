@@ -83,7 +83,7 @@ public:
 
   Value take(Value x, Value indices, int64_t axis);
   Value takeAlong(Value x, Value indices, int64_t axis);
-  Value put(Value x, Value indices, Value updates);
+  Value put(Value x, Value indices, Value updates, bool accumulate = false);
 
   Value reduce(Reduction kind, Value x, int64_t axis);
   Value softmax(Value x, int64_t axis);
@@ -97,7 +97,7 @@ public:
              ArrayRef<int64_t> dilations, int64_t groups);
   /// Masks of a lower rank get leading axes. A `softcap` of 0 is none.
   Value attention(Value q, Value k, Value v, mlir::ValueRange masks,
-                  double scale, double softcap = 0);
+                  double scale, double softcap = 0, double dropout = 0);
 
   mlir::OpBuilder &builder;
   mlir::Location loc;
@@ -121,6 +121,8 @@ void rewriteEach(mlir::func::FuncOp model, mlir::Value (*rule)(Builder &, Op)) {
 
 /// The formula of `op`, in simpler ops.
 mlir::Value expandRope(Builder &b, RopeOp op);
+/// Expresses every convolution and RoPE by simpler ops.
+void decompose(mlir::func::FuncOp model);
 
 /// Brings an axis into [0, rank), or throws.
 int64_t normalizeAxis(int64_t axis, int64_t rank);

@@ -26,7 +26,10 @@ struct ModelPass : Generated {
 
 std::string getInputName(mlir::func::FuncOp model, unsigned index);
 std::string getOutputName(mlir::func::FuncOp model, unsigned index);
+mlir::Value addInput(mlir::func::FuncOp model, StringRef name, mlir::Type type);
 void addOutput(mlir::func::FuncOp model, StringRef name, mlir::Value value);
+/// Whether `--mod-grad` has been applied.
+bool hasGradients(mlir::func::FuncOp model);
 
 /// Polynomials that are not negative for any sizes that the model accepts.
 ArrayRef<Dim> getAssumptions(mlir::func::FuncOp model);

@@ -64,7 +64,8 @@ def NN_Fn : NN_Enum<"Fn", "an elementwise function", [
   ["Sin", "sin"], ["Cos", "cos"], ["Tanh", "tanh"], ["Erf", "erf"],
   ["Sigmoid", "sigmoid"], ["Relu", "relu"], ["Gelu", "gelu"],
   ["GeluTanh", "gelu_tanh"], ["Silu", "silu"],
-  ["StopGradient", "stop_gradient"]]>;
+  ["StopGradient", "stop_gradient"], ["Dropout", "dropout"],
+  ["DropoutFactor", "dropout_factor"]]>;
 
 def NN_Reduction : NN_Enum<"Reduction", "a reduction", [
   ["Sum", "sum"], ["Mean", "mean"], ["Product", "product"], ["Min", "min"],

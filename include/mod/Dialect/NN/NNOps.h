@@ -32,6 +32,8 @@ inline constexpr double hidingAddend = -9000;
 /// Attributes of a model's arguments and results, and of the model.
 inline constexpr llvm::StringLiteral nameAttr = "nn.name";
 inline constexpr llvm::StringLiteral assumeAttr = "nn.assume";
+/// Marks the arguments and results that `--mod-grad` adds for gradients.
+inline constexpr llvm::StringLiteral gradientAttr = "nn.gradient";
 
 bool hasNamedDims(mlir::Type type);
 mlir::RankedTensorType getTensorType(ArrayRef<Dim> shape, mlir::Type element);

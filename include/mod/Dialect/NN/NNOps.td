@@ -64,6 +64,11 @@ def NN_MapOp : NN_Op<"map"> {
     Operands broadcast as in NumPy, where only a static 1 stretches. Integer
     `div` and `rem` truncate, and give 0 for a divisor of 0. `round` goes to
     even. `stop_gradient` is the identity.
+
+    `dropout(x, ratio)` is x: it marks where training drops elements. There it
+    becomes a product with `dropout_factor(seed, counter, ratio)`, which hashes
+    its two i64s to give 0 with a chance of `ratio`, and else 1 / (1 - ratio).
+    Under a negative seed it is 1.
   }];
   let arguments = (ins NN_Fn:$fn, Variadic<NN_Tensor>:$inputs);
   let assemblyFormat = !strconcat("$fn $inputs", NN_Signature);
@@ -140,8 +145,12 @@ def NN_TakeAlongOp : NN_Op<"take_along"> {
 
 def NN_PutOp : NN_Op<"put"> {
   let summary = "The input, with `result[indices[i], :] = updates[i, :]`";
-  let description = [{ Which update a repeated index gets is unspecified. }];
-  let arguments = (ins NN_Tensor:$input, NN_Indices:$indices, NN_Tensor:$updates);
+  let description = [{
+    Which update a repeated index gets is unspecified. With `accumulate`, they
+    are all added to the input's row, in order.
+  }];
+  let arguments = (ins NN_Tensor:$input, NN_Indices:$indices, NN_Tensor:$updates,
+                       UnitAttr:$accumulate);
 }
 
 //===----------------------------------------------------------------------===//
@@ -216,12 +225,60 @@ def NN_AttentionOp : NN_Op<"attention"> {
 
     A mask *hides* a key where it is false, or an addend of -9,000 or less. A
     query that sees no key gets an unspecified but finite result.
+
+    `dropout` is the share of the softmax's weights that training drops.
   }];
   let arguments = (ins NN_Floats:$query, NN_Floats:$key, NN_Floats:$value,
                        Variadic<NN_Tensor>:$masks, F32Attr:$scale,
-                       OptionalAttr<F32Attr>:$softcap);
+                       OptionalAttr<F32Attr>:$softcap,
+                       OptionalAttr<F32Attr>:$dropout);
   let assemblyFormat =
       !strconcat("$query `,` $key `,` $value (`masks` $masks^)?", NN_Signature);
+}
+
+//===----------------------------------------------------------------------===//
+// Training. `--mod-grad` makes these; simpler ops express other derivatives.
+//===----------------------------------------------------------------------===//
+
+def NN_NormBackwardOp : NN_Op<"norm_backward"> {
+  let summary = "The gradient of a norm's input";
+  let description = [{
+    `gradient` is that of the result of an `nn.norm` with no scale or bias.
+  }];
+  let arguments = (ins NN_Norm:$kind, NN_Floats:$input, NN_Floats:$gradient,
+                       F32Attr:$epsilon);
+  let assemblyFormat = !strconcat("$kind $input `,` $gradient", NN_Signature);
+}
+
+class NN_TrainedAttentionOp<string mnemonic, dag extra>
+    : Op<NN_Dialect, mnemonic, [Pure]> {
+  let arguments = !con((ins NN_Floats:$query, NN_Floats:$key, NN_Floats:$value),
+                       extra,
+                       (ins NN_F32s:$factors, Variadic<NN_Tensor>:$masks,
+                            F32Attr:$scale, OptionalAttr<F32Attr>:$softcap));
+  let assemblyFormat = !strconcat("operands", NN_Signature);
+  let hasVerifier = 1;
+}
+
+def NN_AttentionForwardOp : NN_TrainedAttentionOp<"attention_forward", (ins)> {
+  let summary = "Attention that keeps what its derivative needs";
+  let description = [{
+    As `nn.attention`, but the softmax's weights are multiplied by `factors`,
+    which broadcast as a mask does. `log_sums` is B x S x H x 1: the logarithm
+    of each softmax's denominator, and +inf for a query that sees no key.
+  }];
+  let results = (outs NN_Floats:$result, NN_F32s:$log_sums);
+}
+
+def NN_AttentionBackwardOp : NN_TrainedAttentionOp<"attention_backward",
+    (ins NN_Floats:$gradient, NN_F32s:$log_sums, NN_F32s:$deltas)> {
+  let summary = "The gradients of attention's queries, keys and values";
+  let description = [{
+    `gradient` is that of the result of `nn.attention_forward`. `deltas` is
+    B x S x H x 1: the sum of `gradient * result` over the last axis.
+  }];
+  let results = (outs NN_Floats:$query_gradient, NN_Floats:$key_gradient,
+                      NN_Floats:$value_gradient);
 }
 
 #endif // MOD_DIALECT_NN_NNOPS_TD

@@ -16,7 +16,8 @@ def DecomposePass : Pass<"nn-decompose", "::mlir::ModuleOp"> {
   let summary = "Expresses convolutions and RoPE by simpler ops";
   let description = [{
     A convolution becomes a matmul on a view of its windows, which fusion turns
-    into addresses. See `test/Dialect/NN/decompose.mlir`.
+    into addresses. The marks of dropout go.
+    See `test/Dialect/NN/decompose.mlir`.
   }];
   let dependentDialects = ["NNDialect"];
 }

@@ -3,6 +3,7 @@
 #include "Elements.h"
 
 #include "Functions.h"
+#include "RowSpace.h"
 #include "mod/Dialect/NN/Evaluate.h"
 #include "mod/Runtime/Program.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -62,6 +63,14 @@ void Elements::sweep(const Dim &extent, function_ref<void(Dim)> body) {
            body(i[0]);
            return Scalars();
          });
+}
+
+void Elements::loop(Val extent, const Dim &bound,
+                    function_ref<void(Dim)> body) {
+  define(LoopOp::create(builder, extent).getBody(), bound, [&](Index i) {
+    body(i[0]);
+    return Scalars();
+  });
 }
 
 Val Elements::remember(const std::string &key, function_ref<Val()> make) {
@@ -212,6 +221,28 @@ Val Elements::build(nn::MatMulOp op, Index index) {
   });
 }
 
+/// A sum over the slots of a route stops at each sequence's count.
+Val Elements::build(nn::ReduceOp op, const Index &index) {
+  Value input = op.getInput();
+  Dim extent = getDim(input, op.getAxis());
+  auto element = [&](const Dim &i) {
+    return at(input, withAxis(index, op.getAxis(), i));
+  };
+  RouteOp route = host.findRoute(extent);
+  if (route && op.getAxis() > 0 &&
+      getDim(input, 0) == getDim(route.getRows(), 0))
+    return reduce(op.getKind(), at(route.getCounts(), index[0]), extent,
+                  element);
+  RowSpace space = RowSpace::along(host, op, extent);
+  if (!space.route)
+    return reduce(op.getKind(), extent, element);
+  return reduce(op.getKind(), space.batches, [&](const Dim &batch) {
+    return reduce(
+        op.getKind(), space.getLimit(*this, batch), space.rows,
+        [&](const Dim &row) { return element(batch * space.rows + row); });
+  });
+}
+
 Val Elements::build(Operation *op, ArrayRef<Dim> index) {
   if (nn::isView(op))
     return at(op->getOperand(0), nn::getSourceIndex(op, index));
@@ -221,7 +252,7 @@ Val Elements::build(Operation *op, ArrayRef<Dim> index) {
     return at(op->getOperand(0), moved);
   };
   return llvm::TypeSwitch<Operation *, Val>(op)
-      .Case<nn::ConcatOp, nn::MatMulOp>(
+      .Case<nn::ConcatOp, nn::MatMulOp, nn::ReduceOp>(
           [&](auto known) { return build(known, Index(index)); })
       .Case([&](nn::ConstantOp sizes) {
         Val offset = compute(linearize(index, getShape(sizes.getResult())));
@@ -254,11 +285,6 @@ Val Elements::build(Operation *op, ArrayRef<Dim> index) {
         Index source(index);
         source[1] = getRow(gather.getRoute(), index[0], index[1]);
         return atBroadcast(gather.getSource(), source);
-      })
-      .Case([&](nn::ReduceOp reduction) {
-        int64_t axis = reduction.getAxis();
-        return reduce(reduction.getKind(), getDim(reduction.getInput(), axis),
-                      [&](const Dim &i) { return along(axis, i); });
       })
       .Case([&](nn::CumSumOp sum) {
         int64_t axis = sum.getAxis();

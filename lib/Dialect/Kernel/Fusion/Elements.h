@@ -40,6 +40,7 @@ public:
     return reduce(kind, compute(extent), extent, body);
   }
   void sweep(const Dim &extent, function_ref<void(Dim)> body);
+  void loop(Val extent, const Dim &bound, function_ref<void(Dim)> body);
 
   Val compute(const Dim &dim);
   /// A variable for `value`, which lies in [0, extent).
@@ -56,6 +57,7 @@ private:
   Val build(mlir::Operation *op, ArrayRef<Dim> index);
   Val build(nn::ConcatOp op, Index index);
   Val build(nn::MatMulOp op, Index index);
+  Val build(nn::ReduceOp op, const Index &index);
   Val compute(const Atom *atom);
   Val remember(const std::string &key, function_ref<Val()> make);
   std::string getKey(mlir::Value tensor, ArrayRef<Dim> index) const;

@@ -55,6 +55,24 @@ static Val raise(Val x, Val exponent, std::optional<double> known) {
 /// x / (1 + exp(-u))
 static Val gate(Term x, Val u) { return x / ((-u).apply<math::ExpOp>() + 1.0); }
 
+/// Neighbours share the costly half of the hash, which mixes the seed. The rest
+/// is in 32 bits, which vectors and GPUs multiply quickly.
+static Val getDropoutFactor(Val seed, Val counter, Val ratio) {
+  mlir::Type i32 = seed.builder->getI32Type();
+  auto low = [&](Val word) { return word.convert<arith::TruncIOp>(i32); };
+  Val key = seed + 1;
+  for (int round = 0; round < 3; ++round)
+    key = (key ^ (key >> 31)) * 0x5851f42d4c957f2d;
+  Val bits = low(counter) + low(key);
+  bits = (bits ^ (bits >> 16)) * 0x2c1b3c6d;
+  bits =
+      (bits ^ (bits >> 15) ^ low((key >> 32) + (counter >> 32))) * 0x297a2d39;
+  bits = (bits ^ (bits >> 15)) * 0x2c1b3c6d;
+  ratio = select(seed < 0, 0, ratio);
+  Val draw = (bits >> 8).convert<arith::SIToFPOp>(ratio.getElement());
+  return select(draw < ratio * 0x1p24, 0, 1.0 / (1.0 - ratio));
+}
+
 Val kernel::applyFunction(nn::MapOp op, ArrayRef<Val> operands) {
   Val a = operands[0], b = operands.size() > 1 ? operands[1] : Val();
   // 0.5 * (1 + tanh(u)) is sigmoid(2u).
@@ -96,7 +114,9 @@ Val kernel::applyFunction(nn::MapOp op, ArrayRef<Val> operands) {
   case Fn::Relu:     return select(a < 0, 0, a);
   case Fn::GeluTanh: return gate(a, (a * a * (0.044715 * twiceTanhScale) + twiceTanhScale) * a);
   case Fn::Gelu:     return ((a * (1 / std::numbers::sqrt2)).apply<math::ErfOp>() * 0.5 + 0.5) * a;
-  case Fn::StopGradient: return a;
+  case Fn::StopGradient:
+  case Fn::Dropout:  return a;
+  case Fn::DropoutFactor: return getDropoutFactor(a, b, operands[2]);
     // clang-format on
   }
   llvm_unreachable("covered switch");

@@ -3,7 +3,7 @@
 #include "KernelBuilder.h"
 #include "mlir/IR/Iterators.h"
 #include "mod/Dialect/Kernel/Passes.h"
-#include "mod/Dialect/NN/Model.h"
+#include "mod/Dialect/NN/Builder.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_FUSEPASS
@@ -15,17 +15,76 @@ using namespace mod::kernel;
 using mlir::Operation;
 using mlir::Value;
 
+namespace {
 /// Makes kernels write straight to the caller's memory, where they can.
-static void bindOutputs(Host &host, mlir::ValueRange outputs) {
-  llvm::DenseMap<Value, Value> moved;
-  for (auto [i, output] : llvm::enumerate(outputs)) {
-    Value buffer = host.findBuffer(skipReshapes(output));
-    if (!buffer || !buffer.getDefiningOp<AllocOp>() ||
-        !moved.try_emplace(buffer, host.getOutput(i)).second)
-      buildCopy(host, output, host.getOutput(i));
+class Outputs {
+public:
+  Outputs(Host &host, mlir::func::FuncOp model)
+      : host(host), outputs(model.front().getTerminator()->getOperands()),
+        hasGradients(nn::hasGradients(model)) {}
+
+  /// Takes care of the outputs that are among `values`, which are in memory.
+  void bind(mlir::ValueRange values) {
+    for (auto [i, output] : llvm::enumerate(outputs)) {
+      if (!llvm::is_contained(values, skipReshapes(output)))
+        continue;
+      Value buffer = host.findBuffer(skipReshapes(output));
+      // A caller may change an output before it asks for the backward pass.
+      if (!buffer.getDefiningOp<AllocOp>() ||
+          (hasGradients && isRead(output)) ||
+          !moved.try_emplace(buffer, host.getOutput(i)).second)
+        buildCopy(host, output, host.getOutput(i));
+    }
   }
-  for (auto [buffer, output] : moved)
-    buffer.replaceAllUsesWith(output);
+  void finish() {
+    for (auto [buffer, output] : moved)
+      buffer.replaceAllUsesWith(output);
+  }
+
+private:
+  static bool isRead(Value output) {
+    auto reshape = output.getDefiningOp<nn::ReshapeOp>();
+    return !output.hasOneUse() || (reshape && isRead(reshape.getInput()));
+  }
+
+  Host &host;
+  mlir::ValueRange outputs;
+  bool hasGradients;
+  llvm::DenseMap<Value, Value> moved;
+};
+} // namespace
+
+/// `matrix`, a view of an input, over an identity of that input. Null if it is
+/// no such view.
+static Value viewThroughIdentity(nn::Builder &b, Value matrix) {
+  Operation *op = matrix.getDefiningOp();
+  if (!op)
+    return nn::isFloat(matrix) ? b.map(nn::Fn::StopGradient, matrix) : Value();
+  Value source = nn::isView(op) || nn::getMap(matrix, nn::Fn::Cast)
+                     ? viewThroughIdentity(b, op->getOperand(0))
+                     : Value();
+  if (!source)
+    return {};
+  Operation *copy = b.builder.clone(*op);
+  copy->setOperand(0, source);
+  return copy->getResult(0);
+}
+
+/// The plan stores an identity that feeds products, in their type. So a trained
+/// matrix is converted once, and not by every tile that reads it.
+static Value convertOnce(nn::Builder &b, nn::MatMulOp op) {
+  if (!isDotProduct(op) && op.getRhs().getType().hasStaticShape())
+    if (Value matrix = viewThroughIdentity(b, op.getRhs()))
+      op.getRhsMutable().set(matrix);
+  return {};
+}
+
+/// Whether the kernel of `op` leaves out the unused slots that it sums over.
+static bool stopsAtCounts(Operation *op) {
+  auto sum = llvm::dyn_cast<nn::ReduceOp>(op);
+  return sum ? sum.getKind() == nn::Reduction::Sum
+             : llvm::isa<nn::MatMulOp>(op) && !isDotProduct(op) &&
+                   nn::getRank(op->getResult(0)) == 2;
 }
 
 namespace {
@@ -34,14 +93,21 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
 
   void run(mlir::func::FuncOp model) override {
     nn::removeRedundancy(model);
-    checkSlotsStayApart(model);
+    checkSlotsStayApart(model, stopsAtCounts);
+    if (operandType != "f32" && nn::hasGradients(model))
+      nn::rewriteEach(model, convertOnce);
     Plan plan = planFusion(model);
     Host host(model, {operandType, panelDepth, panelWidth});
     TileMaps tileMaps;
-    for (Operation &op : model.front())
-      if (auto group = plan.find(&op); group != plan.end())
-        buildKernel(host, group->second, tileMaps);
-    bindOutputs(host, model.front().getTerminator()->getOperands());
+    Outputs outputs(host, model);
+    outputs.bind(model.getArguments());
+    for (Operation &op : model.front()) {
+      if (auto group = plan.find(&op); group != plan.end()) {
+        KernelBuilder(host, group->second, tileMaps).build();
+        outputs.bind(op.getResults());
+      }
+    }
+    outputs.finish();
     model.erase();
 
     host.getFunction().walk<mlir::WalkOrder::PostOrder, mlir::ReverseIterator>(

@@ -36,7 +36,7 @@ Host::Host(mlir::func::FuncOp model, const FusePassOptions &options)
   function->setDiscardableAttrs(model->getDiscardableAttrDictionary());
   builder.setInsertionPointToEnd(function.addEntryBlock());
   builder.setInsertionPoint(mlir::func::ReturnOp::create(builder));
-  auto addArgument = [&](Type type, StringRef name) {
+  auto addArgument = [&](Type type, StringRef name, mlir::Attribute gradient) {
     unsigned index = function.getNumArguments();
     Shape shape = llvm::map_to_vector(nn::getShape(type),
                                       [&](auto &d) { return resolve(d); });
@@ -46,14 +46,18 @@ Host::Host(mlir::func::FuncOp model, const FusePassOptions &options)
     function.setArgAttr(index, nn::nameAttr, builder.getStringAttr(name));
     function.setArgAttr(index, tensorAttr,
                         mlir::TypeAttr::get(nn::getTensorType(shape, element)));
+    if (gradient)
+      function.setArgAttr(index, nn::gradientAttr, gradient);
     return function.getArgument(index);
   };
   for (auto [i, input] : llvm::enumerate(model.getArguments()))
-    buffers[input] = addArgument(input.getType(), nn::getInputName(model, i));
+    buffers[input] = addArgument(input.getType(), nn::getInputName(model, i),
+                                 model.getArgAttr(i, nn::gradientAttr));
   for (auto [i, type] : llvm::enumerate(model.getResultTypes()))
-    function.setArgAttr(
-        addArgument(type, nn::getOutputName(model, i)).getArgNumber(),
-        outputAttr, builder.getUnitAttr());
+    function.setArgAttr(addArgument(type, nn::getOutputName(model, i),
+                                    model.getResultAttr(i, nn::gradientAttr))
+                            .getArgNumber(),
+                        outputAttr, builder.getUnitAttr());
 }
 
 /// Creates an op at the top of the function, where every kernel can see it.
@@ -68,6 +72,14 @@ Dim Host::resolve(const Dim &size) const {
     RouteOp route = routes.lookup(symbol);
     return route ? std::optional(resolve(route.getBound())) : std::nullopt;
   });
+}
+
+RouteOp Host::findRouteIn(const Dim &size) const {
+  RouteOp found;
+  size.forEachSymbol([&](const Atom *symbol) {
+    found = found ? found : routes.lookup(symbol);
+  });
+  return found;
 }
 
 nn::DimsAttr Host::getAttr(const Dim &size) const {

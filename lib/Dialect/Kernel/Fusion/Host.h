@@ -29,11 +29,17 @@ public:
   /// `matrix` in panels, or null unless it is a matrix of weights.
   mlir::Value findPacked(mlir::Value matrix);
   mlir::Value getSize(const Dim &size);
+  SmallVector<mlir::Value> getSizes(ArrayRef<Dim> shape) {
+    return llvm::map_to_vector(shape,
+                               [&](auto &size) { return getSize(size); });
+  }
 
   /// The route whose K is `size`, or null.
   RouteOp findRoute(const Dim &size) const {
     return routes.lookup(size.getSymbol());
   }
+  /// A route whose K occurs in `size`, or null.
+  RouteOp findRouteIn(const Dim &size) const;
   /// Whether `index` is in range for every input that the model accepts.
   bool isInRange(const Dim &index, const Dim &extent) const;
   /// Returns the status buffer, and the top bits of a code for this check.

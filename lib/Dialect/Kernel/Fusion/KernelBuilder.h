@@ -3,45 +3,66 @@
 #ifndef MOD_LIB_DIALECT_KERNEL_FUSION_KERNELBUILDER_H
 #define MOD_LIB_DIALECT_KERNEL_FUSION_KERNELBUILDER_H
 
-#include "Elements.h"
+#include "Masking.h"
 #include "Plan.h"
+#include "RowSpace.h"
 
 namespace mod::kernel {
 
-/// A tile map for each set of masks, kept for the layers that share them.
-using TileMaps = llvm::StringMap<mlir::Value>;
+class KernelBuilder {
+public:
+  KernelBuilder(Host &host, const Group &group, TileMaps &tileMaps)
+      : host(host), group(group), tileMaps(tileMaps), e(host) {}
+  /// Appends the kernel that stores the results of the group, with any that it
+  /// needs first, and gives the host their buffers.
+  void build();
 
-/// Appends the kernel that stores the results of `group`, with any that it
-/// needs first, and gives the host their buffers.
-void buildKernel(Host &host, const Group &group, TileMaps &tileMaps);
+private:
+  using Scalars = Elements::Scalars;
 
-/// Appends a kernel that writes all of `tensor` to `buffer`.
-RowsOp buildCopy(Host &host, mlir::Value tensor, mlir::Value buffer);
+  // KernelBuilder.cpp
+  void build(nn::PutOp op);
+  void build(RouteOp op);
+  void buildElementwise(mlir::Operation *op);
 
-/// Rows of an index space, in batches. Where the space begins B x K, a batch is
-/// a sequence, and its rows stop at the route's count.
-struct RowSpace {
-  /// `route` may be null.
-  RowSpace(ArrayRef<Dim> shape, RouteOp route);
-  /// The first `batchAxes` of `shape` are the batches.
-  RowSpace(ArrayRef<Dim> shape, RouteOp route, size_t batchAxes);
+  // Products.cpp
+  void build(nn::MatMulOp op);
+  void buildOuter(nn::MatMulOp op);
+  void build(nn::AttentionOp op);
+  void build(nn::AttentionForwardOp op);
+  void build(nn::AttentionBackwardOp op);
+  /// Creates a kernel with the regions that every attention has.
+  template <typename Kernel, typename Op>
+  Kernel beginAttention(Op op);
 
-  Index getIndex(const Dim &batch, const Dim &row) const;
-  void defineLimit(Elements &elements, mlir::Region &region) const;
-  /// Appends a kernel that runs `body` on each row's index.
-  RowsOp build(Host &host, Elements &elements,
-               function_ref<void(Index)> body) const;
+  // Reductions.cpp
+  void build(nn::NormOp op);
+  void build(nn::NormBackwardOp op);
+  void build(nn::SoftmaxOp op);
+  void build(nn::ArgSortOp op);
+  void buildColumnSum(nn::ReduceOp op);
+  void accumulate(nn::PutOp op);
 
-  Shape shape;
-  RouteOp route;
-  size_t batchAxes;
-  Dim batches, rows;
+  /// The route whose unused slots a kernel over `shape` may skip, or null.
+  RouteOp findRoute(ArrayRef<Dim> shape) const;
+  /// The rows of `tensor` along `axis`.
+  RowSpace getRowsAlong(mlir::Value tensor, int64_t axis) const;
+  /// Starts the result as a copy of `base`, which a later pass may spare.
+  void copyBase(mlir::Value base);
+  /// Runs the epilogue on an element of the dominant op, and stores it.
+  void finish(Index index, Val element);
+  void store(Index index);
+  /// Defines a region that gives the elements of `tensor`.
+  void defineLoad(mlir::Region &region, mlir::Value tensor);
+  /// Defines a region that stores the elements of a result of the root.
+  void defineStore(mlir::Region &region, unsigned result);
+
+  Host &host;
+  const Group &group;
+  TileMaps &tileMaps;
+  Elements e;
+  SmallVector<mlir::Value> buffers;
 };
-
-/// Defines the `limit`, `tile` and `mask` regions of `kernel`, and appends the
-/// kernel of its tile map ahead of it if there is none yet.
-void defineMasking(Host &host, Elements &elements, nn::AttentionOp op,
-                   AttentionOp kernel, TileMaps &tileMaps);
 
 } // namespace mod::kernel
 

@@ -5,7 +5,9 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "KernelBuilder.h"
+#include "Masking.h"
+
+#include "RowSpace.h"
 
 using namespace mod;
 using namespace mod::kernel;
@@ -72,47 +74,44 @@ static Value buildTileMap(Host &host, ArrayRef<Value> masks,
   return map;
 }
 
-void kernel::defineMasking(Host &host, Elements &e, nn::AttentionOp op,
-                           AttentionOp kernel, TileMaps &tileMaps) {
+void Masking::define(Host &host, Elements &e, TileMaps &tileMaps) const {
   mlir::ImplicitLocOpBuilder &b = host.getBuilder();
-  Shape extents = {getDim(op, 0), getDim(op, 1), getDim(op.getKey(), 1)};
-  SmallVector<Value> masks = op.getMasks();
-  e.define(kernel.getLimit(), extents[0], [&](Index i) -> Scalars {
+  mlir::Operation *kernel = limit.getParentOp();
+  Shape extents = {getDim(query, 0), getDim(query, 1), getDim(key, 1)};
+  e.define(limit, extents[0], [&](Index i) -> Scalars {
     return {getLength(host, e, extents[1], i[0]),
             getLength(host, e, extents[2], i[0])};
   });
-  e.define(kernel.getMask(),
-           {extents[0], getDim(op, 2), extents[1], extents[2]},
+  e.define(mask, {extents[0], getDim(query, 2), extents[1], extents[2]},
            [&](Index i) -> Scalars { return {getAddend(e, masks, i, b)}; });
 
   // The map covers the masks that all heads share, on the axes where they vary.
   auto shared = llvm::filter_to_vector(
-      masks, [](Value mask) { return getDim(mask, 1) == 1; });
+      masks, [](Value term) { return getDim(term, 1) == 1; });
   Shape varying(4, 1);
-  std::string key;
-  for (Value mask : shared) {
-    varying = nn::broadcastShapes(varying, nn::getShape(mask));
-    key += toText(mask.getAsOpaquePointer());
+  std::string name;
+  for (Value term : shared) {
+    varying = nn::broadcastShapes(varying, nn::getShape(term));
+    name += toText(term.getAsOpaquePointer());
   }
   varying.erase(varying.begin() + 1);
   if (host.findRoute(varying[1]) || host.findRoute(varying[2]))
     varying[0] = extents[0];
-  Value &map = tileMaps[key];
+  Value &map = tileMaps[name];
   if (!map && !shared.empty()) {
     mlir::OpBuilder::InsertionGuard restore(b);
     b.setInsertionPoint(kernel);
     b.setLoc(mlir::NameLoc::get(b.getStringAttr("tile map")));
     map = buildTileMap(host, shared, varying);
-    b.setLoc(kernel.getLoc());
+    b.setLoc(kernel->getLoc());
   }
-  e.define(
-      kernel.getTile(), getTileCounts(extents), [&](Index tile) -> Scalars {
-        for (auto [coordinate, extent] : llvm::zip(tile, varying))
-          coordinate = extent == 1 ? 0 : coordinate;
-        Val state = map ? e.load(map, linearize(tile, getTileCounts(varying)))
-                        : e.compute(int(Visible));
-        return {shared.size() == masks.size()
-                    ? state
-                    : select(equal(state, int(Hidden)), state, int(Mixed))};
-      });
+  e.define(tile, getTileCounts(extents), [&](Index index) -> Scalars {
+    for (auto [coordinate, extent] : llvm::zip(index, varying))
+      coordinate = extent == 1 ? 0 : coordinate;
+    Val state = map ? e.load(map, linearize(index, getTileCounts(varying)))
+                    : e.compute(int(Visible));
+    return {shared.size() == masks.size()
+                ? state
+                : select(equal(state, int(Hidden)), state, int(Mixed))};
+  });
 }

@@ -16,21 +16,34 @@ bool kernel::isDotProduct(Operation *op) {
   return matmul && (getDim(matmul, -1) == 1 || !isFloat(matmul));
 }
 
+bool kernel::isColumnSum(Operation *op) {
+  auto sum = llvm::dyn_cast<ReduceOp>(op);
+  return sum && sum.getKind() == Reduction::Sum && sum.getAxis() == 0 &&
+         getRank(sum) == 2 && getDim(sum, 1) != 1;
+}
+
 Value kernel::skipReshapes(Value value) {
   auto reshape = value.getDefiningOp<ReshapeOp>();
   return reshape ? skipReshapes(reshape.getInput()) : value;
 }
 
-static bool isProduct(Operation *op) {
-  return llvm::isa<MatMulOp, AttentionOp>(op) && !kernel::isDotProduct(op);
+/// How many operands of `op`, from the first on, go to tiles of products.
+static unsigned countFactors(Operation *op) {
+  if (llvm::isa<MatMulOp>(op))
+    return kernel::isDotProduct(op) ? 0 : 2;
+  return llvm::isa<AttentionOp, AttentionForwardOp>(op) ? 3
+         : llvm::isa<AttentionBackwardOp>(op)           ? 4
+                                                        : 0;
 }
 
 static bool isReduction(Operation *op) {
-  return llvm::isa<ReduceOp>(op) || kernel::isDotProduct(op);
+  return (llvm::isa<ReduceOp>(op) && !kernel::isColumnSum(op)) ||
+         kernel::isDotProduct(op);
 }
 
 static bool takesEpilogue(Operation *op) {
-  return isProduct(op) || llvm::isa<NormOp, SoftmaxOp>(op);
+  return (countFactors(op) && op->getNumResults() == 1) ||
+         llvm::isa<NormOp, NormBackwardOp, SoftmaxOp>(op);
 }
 
 //===----------------------------------------------------------------------===//
@@ -128,27 +141,49 @@ static Demand getOperandDemand(mlir::OpOperand &use, Demand demand) {
     demand.isRepeated |= repeatsRows(use.get(), shape);
   }
   demand.isDirect &= llvm::isa<MapOp>(op) || isView(op);
-  demand.isRepeated |= llvm::isa<NormOp, SoftmaxOp, CumSumOp, ArgSortOp>(op) ||
-                       (llvm::isa<TakeOp>(op) && number == 0);
+  demand.isRepeated |=
+      llvm::isa<NormOp, NormBackwardOp, SoftmaxOp, CumSumOp, ArgSortOp>(op) ||
+      (llvm::isa<TakeOp>(op) && number == 0);
   bool movesData =
       isView(op) || getMap(op->getResult(0), Fn::Cast) ||
       llvm::isa<ConcatOp>(op) ||
       (llvm::isa<TakeOp, TakeAlongOp, GatherOp>(op) && number == 0);
   if (!movesData)
-    demand.anyProduct = demand.allProducts = isProduct(op) && number < 3;
-  if (llvm::isa<AttentionOp, RouteOp>(op))
+    demand.anyProduct = demand.allProducts = number < countFactors(op);
+  if (llvm::isa<AttentionBackwardOp>(op))
+    demand.allMasks = number >= 6;
+  if (llvm::isa<AttentionOp, AttentionForwardOp, RouteOp>(op))
     demand.allMasks = number >= (llvm::isa<RouteOp>(op) ? 1 : 3);
   return demand;
 }
 
+/// Whether a kernel reads `gather` after a scatter that could otherwise have
+/// overwritten its source.
+static bool outlivesSource(GatherOp gather, const Demand &demand) {
+  return llvm::any_of(gather.getSource().getUsers(), [&](Operation *user) {
+    auto scatter = llvm::dyn_cast<ScatterAddOp>(user);
+    return scatter && scatter.getBase() == gather.getSource() &&
+           llvm::any_of(demand.kernels, [&](Operation *kernel) {
+             return scatter->isBeforeInBlock(kernel);
+           });
+  });
+}
+
 static bool isWorthStoring(Operation *op, const Demand &demand) {
-  if (llvm::isa<RouteOp, ScatterAddOp, PutOp, CumSumOp, ArgSortOp>(op))
+  if (llvm::isa<RouteOp, ScatterAddOp, PutOp, CumSumOp, ArgSortOp,
+                AttentionForwardOp, AttentionBackwardOp>(op) ||
+      kernel::isColumnSum(op))
     return true;
+  if (auto gather = llvm::dyn_cast<GatherOp>(op))
+    return outlivesSource(gather, demand);
+  if (llvm::isa<ConcatOp>(op))
+    return demand.anyProduct && demand.kernels.size() > 1;
   if (isReduction(op))
     return !demand.isDirect || demand.kernels.size() > 1;
   // A mask is never stored: it could take the square of the length.
   auto map = llvm::dyn_cast<MapOp>(op);
-  if (!map || !isFloat(map) || map.getFn() == Fn::Cast || demand.allMasks ||
+  if (!map || !isFloat(map) || map.getFn() == Fn::Cast ||
+      map.getFn() == Fn::DropoutFactor || demand.allMasks ||
       product(getShape(map.getResult())) == 1)
     return false;
   bool isCostly = map.getFn() == Fn::Pow || map.getFn() >= Fn::Sqrt;
@@ -181,8 +216,11 @@ Plan kernel::planFusion(mlir::func::FuncOp model) {
     bool isStored = plan.contains(&op) ||
                     (!claimed.contains(&op) && isWorthStoring(&op, demand));
     if (isStored) {
-      plan.try_emplace(&op, Group{{&op}}).first->second.feedsOnlyProducts =
-          demand.allProducts;
+      Group &group = plan.try_emplace(&op, Group{{&op}}).first->second;
+      // A put may add to its result many times, and must not round it.
+      for (Value result : op.getResults())
+        group.feedsOnlyProducts.push_back(demands.lookup(result).allProducts &&
+                                          !llvm::isa<PutOp>(op));
       demand = {{&op}, /*isDirect=*/!claimed.contains(&op), false, false, false,
                 false};
     }

@@ -20,8 +20,8 @@ struct Group {
   /// Whether a map has reductions inside, so that each element is a row.
   bool reduces = false;
   bool isReturned = false;
-  /// Whether nothing but matmuls and attentions read the result.
-  bool feedsOnlyProducts = false;
+  /// Whether nothing but matmuls and attentions read each result.
+  SmallVector<bool> feedsOnlyProducts;
 
   mlir::Operation *getDominant() const { return ops.front(); }
   mlir::Operation *getRoot() const { return ops.back(); }
@@ -33,6 +33,8 @@ Plan planFusion(mlir::func::FuncOp model);
 
 /// Whether `op` is a matmul that tiles would not serve, and so a reduction.
 bool isDotProduct(mlir::Operation *op);
+/// Whether `op` adds up the rows of a matrix, as a bias's gradient does.
+bool isColumnSum(mlir::Operation *op);
 mlir::Value skipReshapes(mlir::Value value);
 
 } // namespace mod::kernel

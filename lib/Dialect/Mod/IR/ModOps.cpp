@@ -89,9 +89,12 @@ SmallVector<RouteOp> mod::getRoutes(mlir::func::FuncOp model) {
   return routes;
 }
 
-void mod::checkSlotsStayApart(mlir::func::FuncOp model) {
+void mod::checkSlotsStayApart(mlir::func::FuncOp model,
+                              bool (*stopsAtCounts)(mlir::Operation *)) {
   auto routes = llvm::to_vector(model.getOps<RouteOp>());
   for (mlir::Operation &op : model.getOps()) {
+    if (stopsAtCounts && stopsAtCounts(&op))
+      continue;
     Dim combined = llvm::TypeSwitch<mlir::Operation *, Dim>(&op)
                        .Case<ReduceOp, SoftmaxOp, ArgSortOp>([](auto along) {
                          return getDim(along.getInput(), along.getAxis());

@@ -258,9 +258,9 @@ Value Builder::takeAlong(Value x, Value indices, int64_t axis) {
   return create<TakeAlongOp>(x.getType(), x, indices, axisOf(x, axis));
 }
 
-Value Builder::put(Value x, Value indices, Value updates) {
+Value Builder::put(Value x, Value indices, Value updates, bool accumulate) {
   requireIndices(indices);
-  return create<PutOp>(x.getType(), x, indices, updates);
+  return create<PutOp>(x.getType(), x, indices, updates, accumulate);
 }
 
 //===----------------------------------------------------------------------===//
@@ -302,11 +302,14 @@ Value Builder::conv(Value x, Value filter, ArrayRef<int64_t> strides,
 }
 
 Value Builder::attention(Value q, Value k, Value v, ValueRange masks,
-                         double scale, double softcap) {
+                         double scale, double softcap, double dropout) {
   requireFloats(q);
   auto raised =
       llvm::map_to_vector(masks, [&](Value m) { return raiseRank(m, 4); });
-  return create<AttentionOp>(
-      q.getType(), q, k, v, raised, builder.getF32FloatAttr(float(scale)),
-      softcap != 0 ? builder.getF32FloatAttr(float(softcap)) : nullptr);
+  auto ifAny = [&](double value) {
+    return value != 0 ? builder.getF32FloatAttr(float(value)) : nullptr;
+  };
+  return create<AttentionOp>(q.getType(), q, k, v, raised,
+                             builder.getF32FloatAttr(float(scale)),
+                             ifAny(softcap), ifAny(dropout));
 }

@@ -44,12 +44,28 @@ std::string nn::getOutputName(func::FuncOp model, unsigned index) {
   return name ? name.str() : toText("output_", index);
 }
 
+Value nn::addInput(func::FuncOp model, StringRef name, Type type) {
+  unsigned index = model.getNumArguments();
+  for (unsigned other = 0; other < index; ++other)
+    require(getInputName(model, other) != name, "the model has an input '",
+            name, "' already");
+  std::ignore = model.insertArgument(index, type, {}, model.getLoc());
+  model.setArgAttr(index, nameAttr, StringAttr::get(model.getContext(), name));
+  return model.getArgument(index);
+}
+
 void nn::addOutput(func::FuncOp model, StringRef name, Value value) {
   Builder builder(model);
   unsigned index = model.getNumResults();
   std::ignore = model.insertResult(index, value.getType(), {});
   model.setResultAttr(index, nameAttr, builder.getStringAttr(name));
   model.front().getTerminator()->insertOperands(index, value);
+}
+
+bool nn::hasGradients(func::FuncOp model) {
+  return llvm::any_of(llvm::seq(model.getNumResults()), [&](unsigned i) {
+    return bool(model.getResultAttr(i, gradientAttr));
+  });
 }
 
 ArrayRef<Dim> nn::getAssumptions(func::FuncOp model) {

@@ -105,7 +105,9 @@ Type IotaOp::inferType() {
 Type MapOp::inferType() {
   // The cases of Fn are ordered so that each kind of function is a range.
   Fn fn = getFn();
-  size_t arity = fn == Fn::Select ? 3 : fn <= Fn::Xor ? 2 : 1;
+  size_t arity = fn == Fn::Select || fn == Fn::DropoutFactor ? 3
+                 : fn <= Fn::Xor || fn == Fn::Dropout        ? 2
+                                                             : 1;
   require(getInputs().size() == arity, "expected ", arity, " operands for ",
           stringifyFn(fn), ", got ", getInputs().size());
   Shape shape;
@@ -113,6 +115,12 @@ Type MapOp::inferType() {
     shape = broadcastShapes(shape, getShape(input));
   if (fn == Fn::Cast)
     return getTensorType(shape, getElement(*this));
+  if (fn == Fn::DropoutFactor) {
+    require(getCommonElement(getInputs().drop_back()).isInteger(64) &&
+                getElement(getInputs()[2]).isF32(),
+            "expected an i64 seed and counter, and an f32 ratio");
+    return getTensorType(shape, getElement(getInputs()[2]));
+  }
 
   Type element = getCommonElement(getInputs().drop_front(fn == Fn::Select));
   bool logical = Fn::And <= fn && fn <= Fn::Not;
@@ -267,25 +275,55 @@ Type ConvOp::inferType() {
   return getTensorType(shape, getCommonElement(getOperands()));
 }
 
-Type AttentionOp::inferType() {
-  for (Value operand : getOperands())
+template <typename Op>
+static Type inferAttention(Op op) {
+  for (Value operand : op.getOperands())
     require(getRank(operand) == 4, "expected operands of rank 4, got ",
             operand.getType());
-  Shape q = getShape(getQuery()), v = getShape(getValue());
-  requireShape(getKey(), {q[0], v[1], v[2], q[3]}, "keys");
-  requireShape(getValue(), {q[0], v[1], v[2], v[3]}, "values");
+  Shape q = getShape(op.getQuery()), v = getShape(op.getValue());
+  requireShape(op.getKey(), {q[0], v[1], v[2], q[3]}, "keys");
+  requireShape(op.getValue(), {q[0], v[1], v[2], v[3]}, "values");
   for (const Dim &size : {q[2], q[3], v[2], v[3]})
     require(size.isConstant() && size != 0,
             "expected static heads and head sizes, got ", size);
   require(q[2].divideExactly(v[2]).has_value(), "expected ", v[2],
           " groups to divide ", q[2], " heads");
-  for (Value mask : getMasks()) {
+  for (Value mask : op.getMasks()) {
     require(isFloat(mask) || isBool(mask), "expected a float or i1 mask, got ",
             mask.getType());
     requireBroadcast(mask, {q[0], q[2], q[1], v[1]});
   }
+  if constexpr (requires { op.getFactors(); })
+    requireBroadcast(op.getFactors(), {q[0], q[2], q[1], v[1]});
   return getTensorType({q[0], q[1], q[2], v[3]},
-                       getCommonElement(getOperands().take_front(3)));
+                       getCommonElement(op.getOperands().take_front(3)));
+}
+
+Type AttentionOp::inferType() { return inferAttention(*this); }
+
+Type NormBackwardOp::inferType() {
+  getCommonElement(getOperands());
+  require(getRank(getInput()) > 0, "expected an input with an axis");
+  requireShape(getGradient(), getShape(getInput()), "a gradient");
+  return getInput().getType();
+}
+
+LogicalResult AttentionForwardOp::verify() {
+  return diagnose(getLoc(), [&] {
+    requireShape(getResult(), getShape(inferAttention(*this)), "a result");
+    requireShape(getLogSums(), getShape(withDim(getQuery(), 3, 1)), "log_sums");
+  });
+}
+
+LogicalResult AttentionBackwardOp::verify() {
+  return diagnose(getLoc(), [&] {
+    requireShape(getGradient(), getShape(inferAttention(*this)), "a gradient");
+    for (Value perQuery : {getLogSums(), getDeltas()})
+      requireShape(perQuery, getShape(withDim(getQuery(), 3, 1)),
+                   "log_sums and deltas");
+    for (auto [result, operand] : llvm::zip(getResults(), getOperands()))
+      requireShape(result, getShape(operand), "a result");
+  });
 }
 
 //===----------------------------------------------------------------------===//

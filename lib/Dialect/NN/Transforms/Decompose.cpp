@@ -38,11 +38,21 @@ static Value expandConv(Builder &b, ConvOp op) {
   return b.reshape(b.transpose(y, {1, 0, 3, 2}), result);
 }
 
+void nn::decompose(mlir::func::FuncOp model) {
+  rewriteEach<RopeOp>(model, expandRope);
+  rewriteEach<ConvOp>(model, expandConv);
+}
+
+static Value skipDropout(Builder &, MapOp op) {
+  Value x = op.getInputs()[0];
+  return op.getFn() == Fn::Dropout && x.getType() == op.getType() ? x : Value();
+}
+
 namespace {
 struct Decompose final : ModelPass<nn::impl::DecomposePassBase<Decompose>> {
   void run(mlir::func::FuncOp model) override {
-    rewriteEach<RopeOp>(model, expandRope);
-    rewriteEach<ConvOp>(model, expandConv);
+    rewriteEach(model, skipDropout);
+    decompose(model);
   }
 };
 } // namespace

@@ -24,18 +24,26 @@ static bool regroupsBatches(ReshapeOp op) {
          ArrayRef(from).take_back(2) == ArrayRef(to).take_back(2);
 }
 
-/// `value` without steps that change no probability of a visible key.
-static Value skipToSoftmax(Value value) {
+/// `value` without steps that change no probability of a visible key. The ratio
+/// of a dropout among them goes to `dropout`.
+static Value skipToSoftmax(Value value, double &dropout) {
   value = skipCasts(value);
   if (auto reshape = value.getDefiningOp<ReshapeOp>())
-    return regroupsBatches(reshape) ? skipToSoftmax(reshape.getInput()) : value;
+    return regroupsBatches(reshape) ? skipToSoftmax(reshape.getInput(), dropout)
+                                    : value;
   if (MapOp guard = getMap(value, Fn::Select)) {
     MapOp test = getMap(guard.getInputs()[0], Fn::IsNan);
     if (test && getSplat(guard.getInputs()[1]) == 0 &&
         test.getInputs()[0] == guard.getInputs()[2])
-      return skipToSoftmax(guard.getInputs()[2]);
+      return skipToSoftmax(guard.getInputs()[2], dropout);
   }
-  return value;
+  MapOp mark = getMap(value, Fn::Dropout);
+  std::optional<double> ratio =
+      mark && dropout == 0 ? getSplat(mark.getInputs()[1]) : std::nullopt;
+  if (!ratio)
+    return value;
+  dropout = *ratio;
+  return skipToSoftmax(mark.getInputs()[0], dropout);
 }
 
 namespace {
@@ -199,7 +207,8 @@ static void addTerms(Value mask, SmallVectorImpl<Value> &masks) {
 }
 
 Value nn::raiseAttention(Builder &b, MatMulOp op) {
-  auto softmax = skipToSoftmax(op.getLhs()).getDefiningOp<SoftmaxOp>();
+  double dropout = 0;
+  auto softmax = skipToSoftmax(op.getLhs(), dropout).getDefiningOp<SoftmaxOp>();
   if (!softmax || softmax.getAxis() != getRank(softmax) - 1)
     return {};
   std::optional<Scores> scores = Scores::match(softmax.getInput());
@@ -242,7 +251,8 @@ Value nn::raiseAttention(Builder &b, MatMulOp op) {
       mask = b.mul(mask, weight);
     addTerms(regroup(b, mask, termShape, batches), masks);
   }
-  Value result = b.attention(q, k, v, masks, scores->scale, scores->softcap);
+  Value result =
+      b.attention(q, k, v, masks, scores->scale, scores->softcap, dropout);
   return b.reshape(b.swapAxes(result, 1, 2), resultShape);
 }
 

@@ -1,0 +1,195 @@
+//===- Flash.cpp - What attention's two directions share ------------------===//
+
+#include "Flash.h"
+
+#include <numbers>
+
+using namespace mod;
+using namespace mod::codegen;
+using namespace mod::codegen::cpu;
+
+using kernel::attentionTile;
+using std::numbers::log2e;
+
+Val cpu::exp2OfNegative(Val x) {
+  x = select(x < -127, -127, x);
+  // Adding this leaves round(x) + 127 in the low bits, ready to be an exponent.
+  constexpr double shifter = 0x1.8p23 + 127;
+  Val shifted = x + shifter, fraction = x - (shifted - shifter);
+  Val series = fraction * 0.00132647271 + 0.00967151286;
+  for (double coefficient : {0.0555073375, 0.240222421, 0.693146978, 1.0})
+    series = series * fraction + coefficient;
+  Val bits = shifted.convert<mlir::arith::BitcastOp>(x.builder->getI32Type())
+             << 23;
+  return series * bits.convert<mlir::arith::BitcastOp>(x.getElement());
+}
+
+//===----------------------------------------------------------------------===//
+// Moving data
+//===----------------------------------------------------------------------===//
+
+void Flash::prepare(Function &f) {
+  width = f.isa.attention.vectors * f.isa.lanes;
+  keyStride = int64_t(llvm::alignTo(keyWidth, f.isa.lanes));
+  valueStride = int64_t(llvm::alignTo(valueWidth, f.isa.lanes));
+  queries = f.allocateFloats(keyStride * width);
+  scores = allocateTile(f, attentionTile);
+}
+
+void Flash::clear(Function &f, Memory memory, const Term &count) {
+  f.e.loop(0, count, f.isa.lanes,
+           [&](Val i) { (memory + i).store(f.e.real(0, f.isa.lanes)); });
+}
+
+void Flash::copyHead(Function &f, Val batch, Val group, Val keys) {
+  Val zero = f.e.integer(0);
+  f.e.loop(0, keys, 1, [&](Val t) {
+    f.copyRow(key, {batch, t, group}, zero, f.e.integer(keyWidth), getKey(t));
+    f.copyRow(value, {batch, t, group}, zero, f.e.integer(valueWidth),
+              getValue(t));
+  });
+}
+
+void Flash::loadColumns(Function &f, const Queries &q, mlir::Region &region,
+                        int64_t count, Memory rows, Memory columns) {
+  auto stride = int64_t(llvm::alignTo(count, f.isa.lanes));
+  f.e.loop(0, width, 1, [&](Val i) {
+    f.copyRow(region, {q.batch, q.first + minimum(i, q.count - 1), q.head},
+              f.e.integer(0), f.e.integer(count), rows + i * stride);
+  });
+  transpose(f, rows, width, stride, columns);
+}
+
+void Flash::storeRow(Function &f, mlir::Region &epilogue,
+                     SmallVector<Lanes> leading, int64_t count, Memory row) {
+  int64_t lanes = f.isa.lanes;
+  leading.resize(leading.size() + 2);
+  f.e.loopVectors(f.e.integer(count), lanes, [&](Val i, Val used) {
+    leading.end()[-2] = Lanes::from(i, lanes);
+    leading.back() = (row + i).load(lanes);
+    f.run(epilogue, leading, lanes, used);
+  });
+}
+
+void Flash::storeColumns(Function &f, const Queries &q, mlir::Region &epilogue,
+                         int64_t count, Memory rows, Memory columns) {
+  auto stride = int64_t(llvm::alignTo(count, f.isa.lanes));
+  transpose(f, columns, stride, width, rows);
+  f.e.loop(0, q.count, 1, [&](Val i) {
+    storeRow(f, epilogue, {q.batch, q.first + i, q.head}, count,
+             rows + i * stride);
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Loops
+//===----------------------------------------------------------------------===//
+
+Vals Flash::forKeys(Function &f, const Queries &q, Vals state,
+                    function_ref<Vals(const Keys &, Vals)> body) {
+  state.push_back(f.e.integer(0));
+  return f.e.loop(
+      0, q.keys, attentionTile, state, [&](Val first, Vals carried) {
+        Keys keys{first, minimum(q.keys - first, attentionTile),
+                  f.run(tile, {q.batch, q.first / attentionTile,
+                               first / attentionTile})[0]};
+        return f.e.when(
+            invert(equal(keys.state, int(kernel::Hidden))), carried, [&] {
+              Vals next = body(keys, Vals(ArrayRef(carried).drop_back()));
+              next.push_back(carried.back() + keys.count);
+              return next;
+            });
+      });
+}
+
+void Flash::forTiles(Function &f, Val count, int64_t vectors,
+                     function_ref<void(Val, TileShape)> body) {
+  TileShape full = {f.isa.attention.rows, vectors}, last = {4, vectors};
+  Val whole = count / full.rows * full.rows;
+  f.e.loop(0, whole, full.rows, [&](Val row) { body(row, full); });
+  f.e.loop(whole, count, last.rows, [&](Val row) { body(row, last); });
+}
+
+void Flash::forScores(Function &f, const Queries &q, const Keys &keys,
+                      function_ref<void(Val, Val, Val)> body) {
+  int64_t lanes = f.isa.lanes;
+  f.e.loop(0, q.count, lanes, [&](Val query) {
+    Val used = f.e.firstLanes(q.count - query, lanes);
+    f.e.loop(0, keys.count, 1, [&](Val i) {
+      Val factors;
+      if (!dropout.empty())
+        factors = f.run(dropout,
+                        {q.batch, q.head, Lanes::from(q.first + query, lanes),
+                         keys.first + i},
+                        lanes, used)[0];
+      body(query, i * width + query, factors);
+    });
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Products
+//===----------------------------------------------------------------------===//
+
+void Flash::multiply(Function &f, Memory rows, Val count, Memory columns,
+                     int64_t depth, double factor, Memory to) {
+  forTiles(f, count, f.isa.attention.vectors, [&](Val row, TileShape shape) {
+    Memory own = rows + row * getStride();
+    Tile sums(shape, f.e.loop(0, depth, 1, Tile::zeros(f, shape).values,
+                              [&](Val i, Vals carried) {
+                                Tile next(shape, std::move(carried));
+                                next.addProduct(own + i, getStride(),
+                                                columns + i * width);
+                                return next.values;
+                              }));
+    sums.scale(f.e.real(factor));
+    sums.store(to + row * width, width);
+  });
+}
+
+void Flash::addWeighted(Function &f, Memory rows, Val count, Memory weights,
+                        int64_t size, Memory sums, ArrayRef<Val> decay) {
+  forTiles(f, f.e.integer(size), f.isa.attention.vectors,
+           [&](Val i, TileShape shape) {
+             Tile own = Tile::load(f, shape, sums + i * width, width);
+             if (!decay.empty())
+               own.scale(decay);
+             own.values =
+                 f.e.loop(0, count, 1, own.values, [&](Val row, Vals carried) {
+                   Tile next(shape, std::move(carried));
+                   next.addProduct(rows + i + row * getStride(), 1,
+                                   weights + row * width);
+                   return next.values;
+                 });
+             own.store(sums + i * width, width);
+           });
+}
+
+void Flash::computeScores(Function &f, const Queries &q, const Keys &keys,
+                          std::optional<Memory> slopes) {
+  Emitter &e = f.e;
+  int64_t lanes = f.isa.lanes;
+  multiply(f, getKey(keys.first), keys.count, queries, keyWidth,
+           cap != 0 ? scale / cap : scale * log2e, scores);
+  if (cap != 0)
+    e.loop(0, keys.count * width, lanes, [&](Val i) {
+      Val capped = (scores + i).load(lanes).apply<mlir::math::TanhOp>();
+      (scores + i).store(capped * (cap * log2e));
+      if (slopes)
+        (*slopes + i).store(1.0 - capped * capped);
+    });
+  e.when(equal(keys.state, int(kernel::Mixed)), [&] {
+    e.loop(0, q.count, lanes, [&](Val query) {
+      Val used = e.firstLanes(q.count - query, lanes);
+      e.loop(0, keys.count, 1, [&](Val i) {
+        Val addend =
+            f.run(mask,
+                  {q.batch, q.head, Lanes::from(q.first + query, lanes),
+                   keys.first + i},
+                  lanes, used)[0];
+        Memory score = scores + (i * width + query);
+        score.store(score.load(lanes) + addend * log2e);
+      });
+    });
+  });
+}

@@ -1,0 +1,218 @@
+//===- Product.cpp - Register-blocked matrix products ---------------------===//
+
+#include "Product.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
+using namespace mod;
+using namespace mod::codegen;
+using namespace mod::codegen::cpu;
+
+/// A block of this depth and two of its panels fit in 1 MiB of L2 together.
+static constexpr int64_t deepestUnchunked = 896;
+/// Deeper products keep partial sums there too, for this many panels at a time,
+/// and so take small chunks.
+static constexpr int64_t mostPanels = 16, deepestChunk = 192;
+
+Product::Product(const Operands &operands) : operands(operands) {
+  int64_t depth = std::max<int64_t>(operands.depth.value_or(deepestChunk), 1);
+  isChunked = !operands.depth || depth > deepestUnchunked;
+  int64_t chunks = isChunked ? llvm::divideCeilSigned(depth, deepestChunk) : 1;
+  chunk =
+      int64_t(llvm::alignTo(llvm::divideCeil(depth, chunks), floatsPerLine));
+  grain = 2; // Each range copies its block again.
+}
+
+//===----------------------------------------------------------------------===//
+// Panels
+//===----------------------------------------------------------------------===//
+
+/// Copies of panels take turns in two places.
+Product::Panel Product::getPanel(Function &f, Val number, Val start, Val turn) {
+  int64_t width = f.isa.getPanelWidth();
+  Val depth = isChunked ? minimum(total - start, chunk) : total;
+  if (!operands.packed)
+    return {number, start, depth, copies + (turn & 1) * (chunk * width)};
+  Val rows = divideUp(total, depthUnroll) * depthUnroll;
+  return {number, start, depth,
+          f.getMemory(operands.packed) + (number * rows + start) * width};
+}
+
+/// Copies a vector's worth of rows from `k` on, a row at a time.
+void Product::copyRows(Function &f, const Block &block, const Panel &panel,
+                       Val k) {
+  int64_t width = f.isa.getPanelWidth();
+  Val first = panel.number * width, columns = f.get(operands.columns);
+  bool isRagged = columns.getConstant().value_or(1) % width != 0;
+  Val count = isRagged ? minimum(columns - first, width) : f.e.integer(width);
+  Val end = minimum(k + f.isa.lanes, panel.depth);
+  f.e.loop(isRagged ? k : end, k + f.isa.lanes, 1, [&](Val row) {
+    Tile::zeros(f, {1, f.isa.matmul.vectors})
+        .store(panel.memory + row * width, width);
+  });
+  f.e.loop(k, end, 1, [&](Val row) {
+    f.copyRow(operands.rhs, getRhsRow(block, panel.start + row), first, count,
+              panel.memory + row * width);
+  });
+}
+
+/// The same, a square of columns at a time.
+void Product::copyColumns(Function &f, const Block &block, const Panel &panel,
+                          Val k) {
+  int64_t width = f.isa.getPanelWidth(), lanes = f.isa.lanes;
+  Val mask = operands.depth.value_or(1) % lanes
+                 ? f.e.firstLanes(panel.depth - k, lanes)
+                 : Val();
+  Val last = f.get(operands.columns) - 1;
+  bool isRagged = (last + 1).getConstant().value_or(1) % width != 0;
+  f.e.loop(0, width, lanes, [&](Val j) {
+    Tile square({lanes, 1}, {});
+    for (int64_t i = 0; i < lanes; ++i) {
+      Val column = panel.number * width + j + i;
+      Val elements = f.run(operands.rhs,
+                           {block.batch, Lanes::from(panel.start + k, lanes),
+                            isRagged ? minimum(column, last) : column},
+                           lanes, mask)[0];
+      square.values.push_back(mask ? select(mask, elements, 0) : elements);
+    }
+    square.transpose();
+    square.store(panel.memory + (k * width + j), width);
+  });
+}
+
+void Product::copyPanel(Function &f, const Block &block, const Panel &panel,
+                        Val begin, Val end) {
+  if (!operands.packed)
+    f.e.loop(begin, end, f.isa.lanes, [&](Val k) {
+      if (operands.isTransposed)
+        copyColumns(f, block, panel, k);
+      else
+        copyRows(f, block, panel, k);
+    });
+}
+
+/// Lines count in the order in which the panel is copied or read.
+void Product::prefetch(Function &f, const Block &block, const Panel &panel,
+                       Val line) {
+  int64_t width = f.isa.getPanelWidth();
+  Val element = line * floatsPerLine;
+  std::optional<Memory> source;
+  if (operands.packed) {
+    source = panel.memory + element;
+  } else {
+    Val k =
+        operands.isTransposed ? line / width * floatsPerLine : element / width;
+    Val column = (operands.isTransposed ? line : element) % width;
+    Leading index = getRhsRow(block, minimum(panel.start + k, total - 1));
+    index.push_back(
+        minimum(panel.number * width + column, f.get(operands.columns) - 1));
+    source = f.findSource(operands.rhs, index);
+  }
+  if (source)
+    mlir::LLVM::Prefetch::create(f.e, source->pointer, /*rw=*/0, /*hint=*/2,
+                                 /*cache=*/1);
+}
+
+//===----------------------------------------------------------------------===//
+// Loops
+//===----------------------------------------------------------------------===//
+
+void Product::finish(Function &f, const Block &block, Val first, Val panel,
+                     const Tile &sums) {
+  int64_t width = f.isa.getPanelWidth(), lanes = f.isa.lanes;
+  sums.store(finished, width);
+  Val columns = f.get(operands.columns), start = panel * width;
+  bool isRagged = columns.getConstant().value_or(1) % lanes != 0;
+  f.e.loop(0, minimum(block.count - first, sums.shape.rows), 1, [&](Val i) {
+    Leading row = getResultRow(block, first + i);
+    f.e.loop(0, minimum(columns - start, width), lanes, [&](Val j) {
+      Val mask = isRagged ? f.e.firstLanes(columns - start - j, lanes) : Val();
+      row.append({Lanes::from(start + j, lanes),
+                  (finished + (i * width + j)).load(lanes)});
+      f.run(operands.epilogue, row, lanes, mask);
+    });
+  });
+}
+
+/// Multiplies the block by `panel`. Partial sums are `saved` between chunks.
+void Product::runTiles(Function &f, const Block &block, const Panel &panel,
+                       const Panel &next, Memory saved) {
+  Emitter &e = f.e;
+  TileShape shape = f.isa.matmul;
+  int64_t width = f.isa.getPanelWidth(), lanes = f.isa.lanes;
+  Val isLast = isChunked ? panel.start + chunk >= total : total >= 0;
+  // Each tile takes care of its own rows of the next panel.
+  Val share =
+      divideUp(divideUp(next.depth, lanes), divideUp(block.count, shape.rows)) *
+      lanes;
+  e.loop(0, block.count, shape.rows, [&](Val row) {
+    Tile sums = Tile::zeros(f, shape);
+    if (isChunked)
+      sums.values = e.when(panel.start > 0, sums.values, [&] {
+        return Tile::load(f, shape, saved + row * width, width).values;
+      });
+    TileRows rows = getTileRows(f, row);
+    Val ahead = minimum(row / shape.rows * share, next.depth);
+    Val line = ahead * width / floatsPerLine;
+    sums.values = e.loop(
+        0, panel.depth, depthUnroll, sums.values, [&](Val k, Vals carried) {
+          Tile tile(shape, std::move(carried));
+          prefetch(f, block, next, line + k / depthUnroll);
+          for (int64_t step = 0; step < depthUnroll; ++step)
+            tile.addProduct(
+                rows.start + k * rows.depthStride + step * rows.depthStride,
+                rows.rowStride, panel.memory + k * width + step * width);
+          return tile.values;
+        });
+    e.when(invert(isLast), [&] { sums.store(saved + row * width, width); });
+    e.when(isLast, [&] { finish(f, block, row, panel.number, sums); });
+    copyPanel(f, block, next, ahead, minimum(ahead + share, next.depth));
+  });
+}
+
+void Product::runPanels(Function &f, const Block &block, Val firstPanel,
+                        Val endPanel) {
+  Val zero = f.e.integer(0);
+  Panel first = getPanel(f, firstPanel, zero, zero);
+  copyPanel(f, block, first, zero, first.depth);
+  f.e.loop(0, maximum(total, 1), chunk, [&](Val start) {
+    copyBlock(f, block, start, getPanel(f, firstPanel, start, zero).depth);
+    f.e.loop(firstPanel, endPanel, 1, [&](Val number) {
+      Val own = number - firstPanel;
+      Val turn = start / chunk * (endPanel - firstPanel) + own;
+      Val isEnd = number + 1 >= endPanel,
+          wraps = isEnd & (start + chunk < total);
+      Panel next =
+          getPanel(f, select(wraps, firstPanel, (number + 1) % countPanels(f)),
+                   select(wraps, start + chunk, start), turn + 1);
+      if (!operands.packed)
+        next.depth = select(isEnd & invert(wraps), 0, next.depth);
+      runTiles(f, block, getPanel(f, number, start, turn), next,
+               partial + own * (blockRows * f.isa.getPanelWidth()));
+    });
+  });
+}
+
+Val Product::run(Function &f, Val begin, Val end) {
+  int64_t width = f.isa.getPanelWidth();
+  finished = f.allocateFloats(f.isa.matmul.rows * width);
+  copies = f.allocateFloats(operands.packed ? 0 : 2 * chunk * width);
+  partial = f.allocateFloats(isChunked ? mostPanels * blockRows * width : 0);
+  total = prepare(f);
+
+  Val panels = countPanels(f);
+  return f.e.loopWhile(
+      {begin, f.e.integer(0)}, [&](Vals state) { return state[0] < end; },
+      [&](Vals state) -> Vals {
+        Val item = state[0], first = item % panels,
+            count = minimum(panels - first, end - item);
+        if (isChunked)
+          count = divideUp(count, divideUp(count, mostPanels));
+        Block block = findBlock(f, item / panels);
+        f.e.when(block.count > 0,
+                 [&] { runPanels(f, block, first, first + count); });
+        Val columns =
+            minimum(f.get(operands.columns) - first * width, count * width);
+        return {item + count, state[1] + block.count * columns * total};
+      })[1];
+}

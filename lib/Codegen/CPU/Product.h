@@ -1,0 +1,95 @@
+//===- Product.h - Register-blocked matrix products -------------*- C++ -*-===//
+//
+// A work item is a block of rows times a panel of columns. The items of a range
+// that share a block run together, so that its rows are copied once:
+//
+//   for each chunk of the depth:  copy the block, through the lhs region    L2
+//     for each panel:             prefetch the next one                     L2
+//       for each tile of rows:    sum in registers; at the end, the epilogue
+//
+// Where the panels are not packed already, each tile also copies the part of
+// the next one that it has just prefetched. Every sum runs in order of depth,
+// whatever the ranges, so results do not depend on the number of threads.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MOD_LIB_CODEGEN_CPU_PRODUCT_H
+#define MOD_LIB_CODEGEN_CPU_PRODUCT_H
+
+#include "Cpu.h"
+
+namespace mod::codegen::cpu {
+
+class Product : public Kernel {
+public:
+  Val countItems(Function &f) final { return countBlocks(f) * countPanels(f); }
+  Val run(Function &f, Val begin, Val end) final;
+
+protected:
+  static constexpr int64_t blockRows = 128, floatsPerLine = 16;
+  using Leading = SmallVector<Lanes>;
+
+  struct Block {
+    Val batch, first, count;
+  };
+  /// Where the rows of a tile lie in the copy of their block.
+  struct TileRows {
+    Memory start;
+    int64_t rowStride, depthStride;
+  };
+  struct Operands {
+    mlir::Value columns, packed;
+    mlir::Region &rhs, &epilogue;
+    /// If it is static.
+    std::optional<int64_t> depth;
+    bool isTransposed;
+  };
+
+  explicit Product(const Operands &operands);
+
+  virtual Val countBlocks(Function &f) = 0;
+  /// Runs once for a range, and returns the depth.
+  virtual Val prepare(Function &f) = 0;
+  virtual Block findBlock(Function &f, Val number) = 0;
+  /// The copy must be finite up to whole tiles and `depthUnroll` steps.
+  virtual void copyBlock(Function &f, const Block &block, Val start,
+                         Val depth) = 0;
+  virtual TileRows getTileRows(Function &f, Val row) = 0;
+  /// The arguments ahead of the column, for `rhs` and for the epilogue.
+  virtual Leading getRhsRow(const Block &block, Val k) = 0;
+  virtual Leading getResultRow(const Block &block, Val row) = 0;
+
+  /// The depth at a time.
+  int64_t chunk;
+
+private:
+  /// Some rows of one panel.
+  struct Panel {
+    Val number, start, depth;
+    Memory memory;
+  };
+
+  Val countPanels(Function &f) {
+    return divideUp(f.get(operands.columns), f.isa.getPanelWidth());
+  }
+  Panel getPanel(Function &f, Val number, Val start, Val turn);
+  void copyRows(Function &f, const Block &block, const Panel &panel, Val k);
+  void copyColumns(Function &f, const Block &block, const Panel &panel, Val k);
+  void copyPanel(Function &f, const Block &block, const Panel &panel, Val begin,
+                 Val end);
+  void prefetch(Function &f, const Block &block, const Panel &panel, Val line);
+  void finish(Function &f, const Block &block, Val first, Val panel,
+              const Tile &sums);
+  void runTiles(Function &f, const Block &block, const Panel &panel,
+                const Panel &next, Memory saved);
+  void runPanels(Function &f, const Block &block, Val firstPanel, Val endPanel);
+
+  Operands operands;
+  bool isChunked;
+  Val total;
+  Memory copies, partial, finished;
+};
+
+} // namespace mod::codegen::cpu
+
+#endif // MOD_LIB_CODEGEN_CPU_PRODUCT_H

@@ -1,0 +1,166 @@
+//===- Products.cpp - Kernels of matmuls and attentions -------------------===//
+
+#include "KernelBuilder.h"
+#include "mod/Dialect/NN/Evaluate.h"
+
+using namespace mod;
+using namespace mod::kernel;
+using mlir::Value;
+using nn::getDim;
+using nn::getShape;
+
+//===----------------------------------------------------------------------===//
+// Matmuls
+//===----------------------------------------------------------------------===//
+
+/// Whether `matrix` is a view of memory in which its columns are contiguous.
+static bool isTransposed(Host &host, Value matrix) {
+  Index index;
+  for (const Dim &extent : getShape(matrix))
+    index.push_back(
+        extent == 1 ? 0 : Dim::variable(toText("#i", index.size()), extent));
+  Dim row = index.end()[-2];
+  while (!host.findBuffer(matrix)) {
+    mlir::Operation *op = matrix.getDefiningOp();
+    if (nn::isView(op))
+      index = nn::getSourceIndex(op, index);
+    else if (!nn::getMap(matrix, nn::Fn::Cast))
+      return false;
+    matrix = op->getOperand(0);
+  }
+  return row != 0 &&
+         !(linearize(index, getShape(matrix)) - row).uses(row.getSymbol());
+}
+
+void KernelBuilder::buildOuter(nn::MatMulOp op) {
+  RowSpace space = RowSpace::along(host, op, getDim(op.getRhs(), 0));
+  Dim height = getDim(op, 0), columns = getDim(op, 1);
+  auto sizes = host.getSizes({space.batches, space.rows, height, columns});
+  auto kernel = OuterOp::create(host.getBuilder(), sizes[0], sizes[1], sizes[2],
+                                sizes[3]);
+  space.defineLimit(e, kernel.getLimit());
+  e.define(kernel.getLhs(), {space.batches, space.rows, height},
+           [&](Index i) -> Scalars {
+             return {e.at(op.getLhs(), {i[2], i[0] * space.rows + i[1]})};
+           });
+  e.define(kernel.getRhs(), {space.batches, space.rows, columns},
+           [&](Index i) -> Scalars {
+             return {e.at(op.getRhs(), {i[0] * space.rows + i[1], i[2]})};
+           });
+  e.define(kernel.getEpilogue(), {height, columns}, [&](Index i) {
+    finish(std::move(i), e.addArgument());
+    return Scalars();
+  });
+}
+
+void KernelBuilder::build(nn::MatMulOp op) {
+  Shape shape = getShape(op.getResult());
+  Dim columns = shape.pop_back_val(), depth = getDim(op.getLhs(), -1);
+  Value packed = host.findPacked(op.getRhs());
+  if (!packed && nn::getRank(op) == 2 &&
+      (op.getLhs().getDefiningOp<nn::TransposeOp>() || host.findRouteIn(depth)))
+    return buildOuter(op);
+  bool isShared = product(getShape(op.getRhs())) == depth * columns;
+  RowSpace space = isShared
+                       ? RowSpace(shape, findRoute(shape))
+                       : RowSpace(shape, findRoute(shape), shape.size() - 1);
+  auto sizes = host.getSizes({space.batches, space.rows, columns, depth});
+  auto kernel = MatMulOp::create(host.getBuilder(), sizes[0], sizes[1],
+                                 sizes[2], sizes[3], packed, isShared,
+                                 !packed && isTransposed(host, op.getRhs()));
+  auto getIndex = [&](ArrayRef<Dim> i) {
+    Index index = space.getIndex(i[0], i[1]);
+    index.push_back(i[2]);
+    return index;
+  };
+  space.defineLimit(e, kernel.getLimit());
+  e.define(kernel.getLhs(), {space.batches, space.rows, depth},
+           [&](Index i) -> Scalars {
+             return {e.atBroadcast(op.getLhs(), getIndex(i))};
+           });
+  if (!packed)
+    e.define(kernel.getRhs(), {space.batches, depth, columns},
+             [&](Index i) -> Scalars {
+               Index index = getIndex({i[0], 0, i[2]});
+               index.end()[-2] = i[1];
+               return {e.atBroadcast(op.getRhs(), index)};
+             });
+  e.define(kernel.getEpilogue(), {space.batches, space.rows, columns},
+           [&](Index i) {
+             finish(getIndex(i), e.addArgument());
+             return Scalars();
+           });
+}
+
+//===----------------------------------------------------------------------===//
+// Attention
+//===----------------------------------------------------------------------===//
+
+void KernelBuilder::defineLoad(mlir::Region &region, Value tensor) {
+  e.define(region, getShape(tensor),
+           [&](Index i) -> Scalars { return {e.at(tensor, i)}; });
+}
+
+void KernelBuilder::defineStore(mlir::Region &region, unsigned result) {
+  Shape shape = getShape(group.getRoot()->getResult(result));
+  e.define(region, shape, [&](Index i) {
+    e.store(e.addArgument(), buffers[result], linearize(i, shape));
+    return Scalars();
+  });
+}
+
+template <typename Kernel, typename Op>
+Kernel KernelBuilder::beginAttention(Op op) {
+  Shape q = getShape(op.getQuery()), v = getShape(op.getValue());
+  auto sizes = host.getSizes({q[0], q[1], v[1]});
+  auto fixed = [](const Dim &size) { return size.getConstant().value_or(0); };
+  auto kernel = Kernel::create(host.getBuilder(), sizes[0], sizes[1], sizes[2],
+                               fixed(q[2]), fixed(v[2]), fixed(q[3]),
+                               fixed(v[3]), op.getScale(), op.getSoftcapAttr());
+  Masking{op.getQuery(),     op.getKey(),      op.getMasks(),
+          kernel.getLimit(), kernel.getTile(), kernel.getMask()}
+      .define(host, e, tileMaps);
+  defineLoad(kernel.getQuery(), op.getQuery());
+  defineLoad(kernel.getKey(), op.getKey());
+  defineLoad(kernel.getValue(), op.getValue());
+  if constexpr (requires { op.getFactors(); })
+    if (nn::getSplat(op.getFactors()) != 1)
+      e.define(kernel.getDropout(), {q[0], q[2], q[1], v[1]},
+               [&](Index i) -> Scalars {
+                 return {e.atBroadcast(op.getFactors(), i)};
+               });
+  return kernel;
+}
+
+void KernelBuilder::build(nn::AttentionOp op) {
+  auto kernel = beginAttention<AttentionOp>(op);
+  e.define(kernel.getEpilogue(), getShape(op.getResult()), [&](Index i) {
+    finish(std::move(i), e.addArgument());
+    return Scalars();
+  });
+}
+
+void KernelBuilder::build(nn::AttentionForwardOp op) {
+  auto kernel = beginAttention<AttentionOp>(op);
+  defineStore(kernel.getEpilogue(), 0);
+  Shape queries = getShape(op.getLogSums());
+  queries.pop_back();
+  e.define(kernel.getStatistics(), queries, [&](Index i) {
+    e.store(e.addArgument(), buffers[1], linearize(i, queries));
+    return Scalars();
+  });
+}
+
+void KernelBuilder::build(nn::AttentionBackwardOp op) {
+  auto kernel = beginAttention<AttentionBackwardOp>(op);
+  defineLoad(kernel.getGradient(), op.getGradient());
+  Shape queries = getShape(op.getLogSums());
+  queries.pop_back();
+  e.define(kernel.getStatistics(), queries, [&](Index i) -> Scalars {
+    i.emplace_back();
+    return {e.at(op.getLogSums(), i), e.at(op.getDeltas(), i)};
+  });
+  defineStore(kernel.getQueryEpilogue(), 0);
+  defineStore(kernel.getKeyEpilogue(), 1);
+  defineStore(kernel.getValueEpilogue(), 2);
+}
