@@ -18,7 +18,7 @@ find_library(LLD_COMMON lldCommon HINTS ${LLVM_LIBRARY_DIR} REQUIRED)
 
 # The compiler is one library, so that all of it shares one precompiled header.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-     Support/*.cpp Dialect/*.cpp Onnx/*.cpp Codegen/*.cpp Pipelines/*.cpp)
+     Support/*.cpp Dialect/*.cpp Autodiff/*.cpp Onnx/*.cpp Codegen/*.cpp Pipelines/*.cpp)
 add_library(ModCompiler STATIC ${sources} Embedded.o)
 add_dependencies(ModCompiler ModGenerated)
 target_precompile_headers(ModCompiler PRIVATE ${PROJECT_SOURCE_DIR}/cmake/Precompiled.h)

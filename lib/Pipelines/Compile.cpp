@@ -2,6 +2,7 @@
 
 #include "Library.h"
 #include "mlir/IR/Verifier.h"
+#include "mod/Autodiff/Autodiff.h"
 #include "mod/Dialect/NN/Model.h"
 #include "mod/Support/Files.h"
 #include "llvm/IR/Module.h"
@@ -80,7 +81,7 @@ static void runStages(Workbench &bench, mlir::ModuleOp module,
     }));
 
   mlir::PassManager passes(&bench.context);
-  buildKernelPipeline(passes, backend->getLayout());
+  buildKernelPipeline(passes, backend->getLayout(), !options.train.empty());
   bench.check(passes.run(module));
   if (stopsAt(Stage::Kernel, module))
     return;
@@ -118,6 +119,11 @@ mod::prepare(Workbench &bench, StringRef input, const CompileOptions &options) {
   bool parsed =
       succeeded(mlir::parsePassPipeline(options.passes, passes, complaints));
   require(parsed, "option '--passes': ", StringRef(complaint).rtrim());
+  require(options.recompute.empty() || !options.train.empty(),
+          "option '--recompute' needs --train");
+  if (!options.train.empty())
+    passes.addPass(autodiff::createGradPass(
+        {options.train, options.recompute, /*train=*/true}));
   mlir::OwningOpRef<mlir::ModuleOp> module = bench.load(input);
   bench.check(passes.run(*module));
   // Only the model is compiled; any other function would be taken for a kernel.

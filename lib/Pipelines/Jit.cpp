@@ -39,7 +39,8 @@ static std::string getKey(mlir::ModuleOp module,
   os << MOD_VERSION
      << compiler.getLastModificationTime().time_since_epoch().count() << ' '
      << compiler.getSize() << createBackend(module, options)->getTarget()
-     << options.cpu << (options.precision ? int(*options.precision) : -1);
+     << options.cpu << options.train.empty()
+     << (options.precision ? int(*options.precision) : -1);
   module.print(os, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope());
   const NamedTensors &weights = nn::getWeights(module.getContext());
   module.walk([&](nn::WeightOp weight) {

@@ -12,6 +12,7 @@
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Transforms/Passes.h"
+#include "mod/Autodiff/Autodiff.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Model.h"
 #include "mod/Dialect/NN/Passes.h"
@@ -25,15 +26,19 @@ void mod::registerDialects(mlir::DialectRegistry &registry) {
                   mlir::vector::VectorDialect, mlir::LLVM::LLVMDialect,
                   mlir::arith::ArithDialect, mlir::math::MathDialect,
                   mlir::NVVM::NVVMDialect>();
+  autodiff::registerRules(registry);
   mlir::registerBuiltinDialectTranslation(registry);
   mlir::registerLLVMDialectTranslation(registry);
   mlir::registerNVVMDialectTranslation(registry);
 }
 
 void mod::buildKernelPipeline(mlir::OpPassManager &passes,
-                              const kernel::FusePassOptions &layout) {
+                              const kernel::FusePassOptions &layout,
+                              bool trains) {
   passes.addPass(nn::createDecomposePass());
   passes.addPass(kernel::createFusePass(layout));
+  if (trains)
+    passes.addPass(kernel::createSplitTrainingPass());
   passes.addNestedPass<mlir::func::FuncOp>(kernel::createElideCopiesPass());
   passes.addPass(kernel::createOutlinePass());
   passes.addNestedPass<mlir::func::FuncOp>(kernel::createPlanMemoryPass());
@@ -43,6 +48,7 @@ void mod::registerPasses() {
   mlir::registerTransformsPasses();
   nn::registerNNPasses();
   registerModPasses();
+  autodiff::registerAutodiffPasses();
   kernel::registerKernelPasses();
   mlir::PassPipelineRegistration<>(
       "mod-to-kernels", "Decomposes, fuses, outlines and plans memory",

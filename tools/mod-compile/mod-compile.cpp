@@ -29,6 +29,14 @@ int main(int argc, char **argv) {
   cl::opt<std::string> passes(
       "passes", cl::desc("A pipeline of mod-opt's passes to run first"),
       cl::cat(category));
+  cl::opt<std::string> train(
+      "train",
+      cl::desc("Add forward and backward entries for these parameters"),
+      cl::value_desc("globs"), cl::cat(category));
+  cl::opt<std::string> recompute(
+      "recompute",
+      cl::desc("Run these blocks again in the backward pass, to save memory"),
+      cl::value_desc("blocks"), cl::cat(category));
   cl::opt<bool> cache(
       "cache", cl::desc("Compile into the cache, and print the library's path"),
       cl::cat(category));
@@ -39,6 +47,10 @@ int main(int argc, char **argv) {
     CompileOptions options = target.getOptions();
     options.stage = stage;
     options.passes = passes;
+    options.train = train;
+    options.recompute = recompute;
+    require(!train.getNumOccurrences() || !train.empty(),
+            "option '--train': expected globs of parameters' names");
     // Copies, since linking resets every flag.
     std::string source = input, destination = output;
     if (cache) {

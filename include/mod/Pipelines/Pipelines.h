@@ -18,9 +18,11 @@ void registerDialects(mlir::DialectRegistry &registry);
 /// Registers our passes and pipelines, and upstream's general ones.
 void registerPasses();
 
-/// From `nn` and `mod` ops to outlined kernels with a memory plan.
+/// From `nn` and `mod` ops to outlined kernels with a memory plan. A model that
+/// `trains` is cut into its forward and backward entries.
 void buildKernelPipeline(mlir::OpPassManager &passes,
-                         const kernel::FusePassOptions &layout);
+                         const kernel::FusePassOptions &layout,
+                         bool trains = false);
 
 inline bool isOnnxPath(StringRef path) {
   return path.ends_with_insensitive(".onnx");

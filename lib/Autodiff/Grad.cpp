@@ -1,0 +1,204 @@
+//===- Grad.cpp - Differentiating a model ---------------------------------===//
+
+#include "../Dialect/Mod/Transforms/Blocks.h"
+#include "../Dialect/Mod/Transforms/Options.h"
+#include "Backward.h"
+#include "Prepare.h"
+#include "mod/Dialect/NN/Parameters.h"
+
+namespace mod::autodiff {
+#define GEN_PASS_DEF_GRADPASS
+#include "mod/Autodiff/Passes.h.inc"
+} // namespace mod::autodiff
+
+using namespace mod;
+using namespace mod::autodiff;
+using namespace mod::nn;
+using mlir::Operation;
+using mlir::Value;
+using mlir::func::FuncOp;
+
+namespace {
+/// Walks a model from its outputs to its parameters, appending their gradients.
+class ReversePass {
+public:
+  ReversePass(FuncOp model, ArrayRef<TransformerBlock> recomputed)
+      : model(model), recomputed(recomputed),
+        builder(model.front().getTerminator()), b(builder, model.getLoc()) {}
+  void run(ArrayRef<WeightOp> parameters);
+
+private:
+  void activate(ArrayRef<WeightOp> parameters);
+  void pullBack(Operation *op, Value gradient);
+  void recompute(const TransformerBlock &block, Value gradient);
+
+  FuncOp model;
+  ArrayRef<TransformerBlock> recomputed;
+  mlir::OpBuilder builder;
+  Backward b;
+};
+} // namespace
+
+void ReversePass::activate(ArrayRef<WeightOp> parameters) {
+  for (WeightOp parameter : parameters)
+    b.activate(parameter);
+  auto isWanted = [&](Value value) { return b.wants(value); };
+  for (Operation &op :
+       llvm::make_early_inc_range(model.front().without_terminator())) {
+    auto attention = llvm::dyn_cast<AttentionOp>(op);
+    b.activateResults(attention && llvm::any_of(op.getOperands(), isWanted)
+                          ? keepStatistics(attention, {})
+                          : &op);
+  }
+}
+
+void ReversePass::pullBack(Operation *op, Value gradient) {
+  if (!gradient)
+    return;
+  auto node = op->getLoc()->findInstanceOf<mlir::NameLoc>();
+  b.loc = node ? mlir::NameLoc::get(builder.getStringAttr(
+                     node.getName().getValue() + " (backward)"))
+               : op->getLoc();
+  try {
+    auto rule = llvm::dyn_cast<Differentiable>(op);
+    require(bool(rule), "there is no rule for ", op->getName());
+    rule.pullBack(b, gradient);
+  } catch (const Error &error) {
+    fail("cannot differentiate ", describe(op), ": ", error.what());
+  }
+}
+
+/// Differentiates a copy of `block`. It starts from the input, or from its
+/// routed rows, behind an identity that keeps it from merging with the
+/// original.
+void ReversePass::recompute(const TransformerBlock &block, Value gradient) {
+  OpSet ops = block.getOps();
+  ops.remove_if([&](Operation *op) {
+    return llvm::isa<RouteOp>(op) ||
+           (llvm::isa<GatherOp>(op) && op->getOperand(0) == block.input);
+  });
+  llvm::SetVector<Value> kept;
+  kept.insert(block.input);
+  for (Operation *user : block.input.getUsers())
+    if (llvm::isa<GatherOp>(user))
+      kept.insert(user->getResult(0));
+  mlir::IRMapping copies;
+  for (Value value : kept) {
+    copies.map(value, b.map(Fn::StopGradient, value));
+    if (b.wants(value))
+      b.activate(copies.lookup(value));
+  }
+  for (Operation *op : ops)
+    b.activateResults(builder.clone(*op, copies));
+
+  b.give(copies.lookup(block.output), [&] { return gradient; });
+  for (Operation *op : llvm::reverse(ops))
+    pullBack(copies.lookup(op), b.collect(copies.lookup(op)->getResult(0)));
+  for (Value value : kept)
+    if (Value sum = b.collect(copies.lookup(value)))
+      b.give(value, [&] { return sum; });
+}
+
+void ReversePass::run(ArrayRef<WeightOp> parameters) {
+  activate(parameters);
+  auto forward = llvm::to_vector(
+      llvm::make_pointer_range(model.front().without_terminator()));
+  Operation *terminator = model.front().getTerminator();
+  for (auto [i, output] : llvm::enumerate(terminator->getOperands())) {
+    if (!isFloat(output))
+      continue;
+    Value seed =
+        addInput(model, getOutputName(model, i) + ".grad", output.getType());
+    model.setArgAttr(model.getNumArguments() - 1, gradientAttr,
+                     builder.getUnitAttr());
+    b.give(output, [&] { return seed; });
+  }
+
+  llvm::DenseMap<Operation *, Value> gradients;
+  for (Operation *op : llvm::reverse(forward)) {
+    Value result = op->getResult(0), gradient = b.collect(result);
+    const TransformerBlock *block = llvm::find_if(
+        recomputed, [&](auto &block) { return block.output == result; });
+    if (llvm::isa<WeightOp>(op))
+      gradients[op] = gradient;
+    else if (gradient && block != recomputed.end())
+      recompute(*block, gradient);
+    else
+      pullBack(op, gradient);
+  }
+  for (WeightOp parameter : parameters) {
+    Value gradient = gradients.lookup(parameter);
+    addOutput(model, toText(parameter.getName(), ".grad"),
+              gradient ? gradient : b.zerosLike(parameter));
+    model.setResultAttr(model.getNumResults() - 1, gradientAttr,
+                        builder.getUnitAttr());
+  }
+}
+
+/// Makes `weight` f32, and casts it to the type that its users expect.
+static void widen(WeightOp weight) {
+  mlir::OpBuilder builder(weight->getNextNode());
+  mlir::RankedTensorType type = weight.getType();
+  if (type.getElementType().isF32())
+    return;
+  auto cast = MapOp::create(builder, weight.getLoc(), type, Fn::Cast,
+                            weight.getResult());
+  weight.getResult().replaceAllUsesExcept(cast, cast);
+  weight.getResult().setType(type.clone(builder.getF32Type()));
+}
+
+/// Warns of what exporters do to a fresh model, whose norms are all alike.
+static void warnOfSharedNorms(ArrayRef<WeightOp> parameters) {
+  for (WeightOp parameter : parameters) {
+    // Routing may apply one norm twice, to all tokens and to the routed ones.
+    llvm::DenseSet<mlir::Location> norms;
+    for (Operation *user : parameter->getUsers())
+      if (llvm::isa<NormOp>(user))
+        norms.insert(user->getLoc());
+    if (norms.size() > 1)
+      mlir::emitWarning(parameter.getLoc())
+          << "'" << parameter.getName() << "' is shared by " << norms.size()
+          << " norms, which will train as one; exporters merge equal tensors, "
+             "so use Module.from_torch for a fresh model";
+  }
+}
+
+namespace {
+struct Grad final : ModelPass<autodiff::impl::GradPassBase<Grad>> {
+  using ModelPass::ModelPass;
+
+  SmallVector<TransformerBlock> findRecomputed(FuncOp model) {
+    if (recompute.empty())
+      return {};
+    SmallVector<TransformerBlock> blocks = findBlocks(model);
+    auto numbers = llvm::to_vector(llvm::seq<int64_t>(blocks.size()));
+    return llvm::map_to_vector(
+        OptionText(recompute, recompute).asBlocks(numbers),
+        [&](int64_t number) { return blocks[number]; });
+  }
+
+  void run(FuncOp model) override {
+    require(!hasGradients(model), "the model has gradients already");
+    removeRedundancy(model);
+    SmallVector<WeightOp> parameters = findParameters(model, wrt);
+    warnOfSharedNorms(parameters);
+    decompose(model);
+    SmallVector<TransformerBlock> recomputed = findRecomputed(model);
+    scoreGatesFromRows(model);
+    if (train) {
+      llvm::for_each(parameters, widen);
+      enableDropout(model);
+    }
+    sinkWeights(model);
+
+    SmallVector<Value> inputs;
+    for (WeightOp parameter : train ? parameters : ArrayRef<WeightOp>())
+      inputs.push_back(
+          addInput(model, parameter.getName(), parameter.getType()));
+    ReversePass(model, recomputed).run(parameters);
+    for (auto [parameter, input] : llvm::zip(parameters, inputs))
+      parameter.replaceAllUsesWith(input);
+    removeRedundancy(model);
+  }
+};
+} // namespace
