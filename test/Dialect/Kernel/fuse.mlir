@@ -52,7 +52,7 @@ module {
 module {
   func.func @main(%x: !x) -> tensor<2x1xi64> {
     %rows, %counts = mod.route topk %x {block = 0, capacity = "0.5", keep_first = 0} : (!x) -> (!rows, tensor<2xi64>)
-    %sum = nn.reduce sum %rows axis 1 : (!rows) -> tensor<2x1xi64>
+    %sum = nn.reduce max %rows axis 1 : (!rows) -> tensor<2x1xi64>
     return %sum : tensor<2x1xi64>
   }
 }

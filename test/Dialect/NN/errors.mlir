@@ -245,3 +245,40 @@ func.func @f(%a: tensor<1x1x1x4xf32>, %b: tensor<1x1x1x4xf32>, %c: tensor<1x1x1x
   %0 = nn.attention %a, %b, %c masks %d {scale = 1.0 : f32} : (tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1x1x1x4xf32>, tensor<1x1x1x1xi64>) -> tensor<1x1x1x4xf32>
   return
 }
+
+// -----
+
+func.func @dropout_factor(%x: tensor<2xf32>) {
+  // expected-error @+1 {{expected an i64 seed and counter, and an f32 ratio}}
+  %y = nn.map dropout_factor %x, %x, %x : (tensor<2xf32>, tensor<2xf32>, tensor<2xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+func.func @norm_backward(%x: tensor<2xf32>, %g: tensor<3xf32>) {
+  // expected-error @+1 {{expected a gradient of shape [2], got [3]}}
+  %y = nn.norm_backward rms %x, %g {epsilon = 1.0 : f32} : (tensor<2xf32>, tensor<3xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+
+!x = tensor<1x2x1x4xf32>
+!one = tensor<1x1x1x1xf32>
+func.func @attention_forward(%x: !x, %one: !one) {
+  // expected-error @+1 {{expected log_sums of shape [1, 2, 1, 1], got [1, 2, 1, 4]}}
+  %y:2 = nn.attention_forward %x, %x, %x, %one {scale = 1.0 : f32} : (!x, !x, !x, !one) -> (!x, !x)
+  return
+}
+
+// -----
+
+!x = tensor<1x2x1x4xf32>
+!one = tensor<1x1x1x1xf32>
+func.func @attention_backward(%x: !x, %one: !one) {
+  // expected-error @+1 {{expected log_sums and deltas of shape [1, 2, 1, 1], got [1, 1, 1, 1]}}
+  %y:3 = nn.attention_backward %x, %x, %x, %x, %one, %one, %one {scale = 1.0 : f32}
+      : (!x, !x, !x, !x, !one, !one, !one) -> (!x, !x, !x)
+  return
+}

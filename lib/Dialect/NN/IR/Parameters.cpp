@@ -27,8 +27,10 @@ static bool takesTable(mlir::OpOperand &use, const ValueSet &activations) {
   Value result = use.getOwner()->getResult(0);
   if (result.getDefiningOp<RopeOp>())
     return use.getOperandNumber() > 0;
+  if (activations.contains(use.get()))
+    return false;
   if (getMap(result, Fn::Mul))
-    return activations.contains(result) && !activations.contains(use.get()) &&
+    return activations.contains(result) &&
            !product(getShape(use.get())).isConstant();
   return getMap(result, Fn::Sin) || getMap(result, Fn::Cos);
 }
