@@ -25,7 +25,7 @@
 // The block's backward pass has k0 rows throughout, the router's part too.
 // ROUTED: mod.scatter_add
 // ROUTED: nn.norm_backward rms
-// ROUTED: mod.gather
+// ROUTED: mod.gather {{.+}} -> tensor<?x?x8xf32, #nn.dims<B, k0, 8>>
 // ROUTED-NOT: dims<B, S, 8>
 // ROUTED: nn.matmul {{.+}} (tensor<8x?xf32, #nn.dims<8, B*k0>>,
 // ROUTED-NOT: dims<B, S, 8>
