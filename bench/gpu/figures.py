@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import sass
 import triton_kernels
+from numpy.typing import NDArray
 
 from mod_mlir._tools import find_tool, run_tool
 from transformer import Config, make_inputs, write
@@ -55,13 +56,14 @@ def find_peer(entry: str, config: Config, products: Mapping[str, tuple[int, int]
     return f"{depth} to {columns}, tiles {side}x{side}x{step}", peer
 
 
-def emulate(library: Path, tokens: int) -> Mapping[str, Counters]:
+def emulate(library: Path, feed: Mapping[str, NDArray[Any]]) -> Mapping[str, Counters]:
+    """Leaves the outputs beside `library`, and returns each kernel's counters."""
     folder = library.parent
-    for name, array in make_inputs([tokens]).items():
+    for name, array in feed.items():
         np.save(folder / f"{name}.npy", array)
     os.environ["LD_LIBRARY_PATH"] = str(Path(find_tool("mod-run")).parents[1] / "emulator")
     os.environ["MOD_EMULATOR_COUNTERS"] = str(folder / "counters.json")
-    run_tool("mod-run", library, f"--inputs={folder}")
+    run_tool("mod-run", library, f"--inputs={folder}", f"--outputs={folder}")
     return dict(json.loads((folder / "counters.json").read_text())["kernels"])
 
 
@@ -79,7 +81,7 @@ def report(model: Path, config: Config, tokens: int) -> None:
         return output
 
     products, assembled = find_products(emit("kernel").read_text()), sass.assemble(emit("ptx"))
-    counters = emulate(emit("library"), tokens)
+    counters = emulate(emit("library"), make_inputs([tokens]))
     print("| Kernel | Shape | Registers | Spilled bytes | Per MMA | Triton's | Ratio | Bank conflicts | Bytes used |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     for entry, kernel in sorted(assembled.items(), key=lambda item: list(map(int, re.findall(r"\d+", item[0])))):
