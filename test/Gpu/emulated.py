@@ -37,9 +37,9 @@ def round_to(x, precision):
 class Library:
     """A compiled model. Under MOD_GPU_RECORD, it and its checks are saved there, to be replayed on a GPU."""
 
-    def __init__(self, source, precision="f32"):
+    def __init__(self, source, precision="f32", *flags):
         self.path = source.with_name(f"{source.stem}-{precision}.so")
-        flags = [f"--precision={precision}"] if precision else []
+        flags += (f"--precision={precision}",) if precision else ()
         run_tool("mod-compile", source, "--target=sm_80", *flags, "-o", self.path)
         self.models, self.record = {}, None
 
@@ -48,6 +48,14 @@ class Library:
             with mock.patch.dict(os.environ, MOD_GPU_TILES=str(tiling)):
                 self.models[tiling] = mod_mlir.load(self.path)
         return self.models[tiling]
+
+    def enter(self, name, tensors):
+        """Runs the entry `name` on those of `tensors` that it takes."""
+        model = self.load()
+        entry = model._read_entries()[name]
+        model._check(model._api.mod_session_set_entry(model._session, name.encode()))
+        model._inputs, model._outputs = entry.inputs, entry.outputs
+        return model(**{port.name: tensors[port.name] for port in entry.inputs})
 
     def check(self, feed, expected, tolerance=TOLERANCE, where=..., tilings=("",)):
         """Every tiling gives the same bits, which are close to `expected`."""

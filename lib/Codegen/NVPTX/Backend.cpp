@@ -82,8 +82,12 @@ static Vals beginEntry(Emitter &e, StringRef name, mlir::func::FuncOp source,
 Shape GpuBackend::emit(mlir::func::FuncOp source, mlir::ModuleOp module) const {
   SmallVector<Variant> variants;
   llvm::TypeSwitch<mlir::Operation *>(getKernelOp(source))
-      .Case<kernel::RowsOp, kernel::MatMulOp, kernel::AttentionOp,
-            kernel::SelectOp>([&](auto op) { variants = getVariants(op); });
+      .Case<kernel::RowsOp, kernel::MatMulOp, kernel::OuterOp,
+            kernel::AttentionOp, kernel::SelectOp>(
+          [&](auto op) { variants = getVariants(op); })
+      .Case([&](kernel::AttentionBackwardOp op) {
+        variants = getVariants(op, precision);
+      });
   Emitter e(mlir::UnknownLoc::get(module.getContext()), module.getContext());
   Shape geometry;
   for (auto [i, variant] : llvm::enumerate(variants)) {

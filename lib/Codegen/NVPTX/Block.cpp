@@ -167,9 +167,9 @@ void Block::runTogether(mlir::Region &region, ArrayRef<Site> sites,
     write();
 }
 
-std::optional<Memory> Block::findElement(mlir::Region &region,
-                                         const Site &site) {
-  mlir::Value offset = region.getArguments().back();
+std::optional<Memory> Block::findElement(mlir::Region &region, const Site &site,
+                                         size_t argument) {
+  mlir::Value offset = region.getArgument(argument);
   while (offset.hasOneUse() && llvm::isa<arith::AddIOp>(*offset.user_begin()))
     offset = offset.user_begin()->getResult(0);
   auto load = region.front()

@@ -21,6 +21,10 @@ inline constexpr int64_t mostSharedBytes = 101376;
 /// Packed weights come in panels of this size, which every tile divides.
 inline constexpr int64_t panelDepth = 64, panelWidth = 128;
 
+inline int64_t getOperandBytes(Precision precision) {
+  return precision == Precision::BF16 || precision == Precision::F16 ? 2 : 4;
+}
+
 /// The arguments of one run of a region.
 using Site = SmallVector<Lanes>;
 
@@ -33,9 +37,7 @@ public:
   Val index(int64_t value) const;
   /// The type that products take their operands in.
   mlir::Type getOperandType() const;
-  int64_t getOperandBytes() const {
-    return getOperandType().getIntOrFloatBitWidth() / 8;
-  }
+  int64_t getOperandBytes() const { return gpu::getOperandBytes(precision); }
 
   /// Sets aside shared memory at `sharedTop`, which may be set back to reuse
   /// it.
@@ -64,8 +66,9 @@ public:
   void runTogether(mlir::Region &region, ArrayRef<Site> sites, int64_t lanes,
                    Val isWriter = {});
   /// Where `region` reads, if all it does is to load elements that follow each
-  /// other along its last argument, without a guard.
-  std::optional<Memory> findElement(mlir::Region &region, const Site &site);
+  /// other along `argument`, without a guard.
+  std::optional<Memory> findElement(mlir::Region &region, const Site &site,
+                                    size_t argument);
 
   using Regions::e;
   const Precision precision;
@@ -100,7 +103,10 @@ struct Variant {
 /// In the order of runtime::GpuKernel.
 SmallVector<Variant> getVariants(kernel::RowsOp op);
 SmallVector<Variant> getVariants(kernel::MatMulOp op);
+SmallVector<Variant> getVariants(kernel::OuterOp op);
 SmallVector<Variant> getVariants(kernel::AttentionOp op);
+SmallVector<Variant> getVariants(kernel::AttentionBackwardOp op,
+                                 Precision precision);
 SmallVector<Variant> getVariants(kernel::SelectOp op);
 
 /// Between i32 and i64, for numbers that are not negative.

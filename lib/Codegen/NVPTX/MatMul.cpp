@@ -1,93 +1,52 @@
 //===- MatMul.cpp - Matrix products on tensor cores -----------------------===//
 //
-// A block sums one tile of the result, and each of its warps a quarter:
-//
-//                        right: depth x columns
-//                        +--------+--------+
-//   left: rows x depth   | warp 0 | warp 1 |
-//                        +--------+--------+
-//                        | warp 2 | warp 3 |
-//                        +--------+--------+
-//
-// Operands pass through a ring of stages in shared memory: while one is being
-// multiplied, the copies to the others are in flight.
-//
-// A gather is only the address that a row is copied from. Rows in use are
-// packed across batches, and a block whose tile lies past them exits at once.
-// Every sum runs in order of depth, so results do not depend on the tiles.
+// A block sums one tile, as in Product.h. A gather is only the address that a
+// row is copied from. Where batches share the right operand, their rows in use
+// are packed, and a block whose tile lies past them exits at once.
 //
 //===----------------------------------------------------------------------===//
 
-#include "Tile.h"
+#include "Product.h"
 
 using namespace mod;
 using namespace mod::codegen;
 using namespace mod::codegen::gpu;
 
 namespace {
-struct Tiling {
-  /// A tile is square. A stage holds `stepBytes` of each row of the left.
-  int64_t side, stepBytes, stages;
-};
-
 class MatMul {
 public:
   MatMul(Block &b, kernel::MatMulOp op, Tiling tiling)
-      : b(b), e(b.e), op(op), side(tiling.side),
-        step(tiling.stepBytes / b.getOperandBytes()), stages(tiling.stages),
-        warpRow(b.warp / 2 * (side / 2)), warpColumn(b.warp % 2 * (side / 2)) {}
+      : b(b), e(b.e), op(op), tiling(tiling), side(tiling.side),
+        columns(b.get(op.getColumns())), depth(b.get(op.getDepth())) {}
   void emit();
 
 private:
-  void findTile();
   Val packRows();
   /// The batch and the row that row `i` of the tile is.
   Site getRow(Val i) const;
   void fillRight(const SharedTile &tile, Val firstDepth);
-  void multiply(Tile &sums, const SharedTile &left, const SharedTile &right);
-  Tile sumOverDepth();
+  Results sumOverDepth();
 
   Block &b;
   Emitter &e;
   kernel::MatMulOp op;
-  int64_t side, step, stages;
-  Val warpRow, warpColumn;
-  Val batch, firstRow, firstColumn, rowCount;
+  Tiling tiling;
+  int64_t side;
+  Val columns, depth, rowCount;
+  Corner corner;
   /// Each row's batch and place in it, if a tile may span batches.
   std::optional<Memory> table;
 };
 } // namespace
 
-/// The largest lets two blocks share an A100's multiprocessor. The smallest
-/// cuts 128 routed rows of GPT-2 small into 96 blocks.
-static constexpr Tiling tilings[] = {{128, 64, 4}, {64, 128, 4}, {32, 128, 4}};
-static constexpr int64_t blockThreads = 4 * warpSize;
-
-/// Blocks go down a band of rows before across, so that those which run
-/// together share their operands in L2.
-void MatMul::findTile() {
-  constexpr int64_t bandTiles = 8;
-  Val rows = b.get(op.getRows());
-  if (op.getPacked())
-    rows = rows * b.get(op.getBatches());
-  Val down = narrow(divideUp(rows, side));
-  Val across = narrow(divideUp(b.get(op.getColumns()), side));
-  Val tile = b.number;
-  batch = e.integer(0);
-  if (!op.getPacked()) {
-    batch = widen(tile / (down * across));
-    tile = tile % (down * across);
-  }
-  Val top = tile / (across * bandTiles) * bandTiles;
-  Val height = minimum(down - top, bandTiles), inBand = tile - top * across;
-  firstRow = widen(top + inBand % height) * side;
-  firstColumn = widen(inBand / height) * side;
+static bool sharesRight(kernel::MatMulOp op) {
+  return op.getPacked() || op.getShared();
 }
 
 /// Fills the table, and returns the rows in use in all batches. Rows of the
 /// tile past those repeat the last.
 Val MatMul::packRows() {
-  Val wanted = firstRow + widen(b.thread), zero = e.integer(0);
+  Val wanted = corner.row + widen(b.thread), zero = e.integer(0);
   Vals found = e.loop(0, b.get(op.getBatches()), 1, {zero, zero, zero},
                       [&](Val next, Vals old) -> Vals {
                         Val count = b.run(op.getLimit(), {next})[0];
@@ -107,101 +66,74 @@ Val MatMul::packRows() {
 
 Site MatMul::getRow(Val i) const {
   if (!table)
-    return {batch, firstRow + widen(minimum(i, rowCount - 1))};
+    return {corner.matrix, corner.row + widen(minimum(i, rowCount - 1))};
   Val ownBatch = (*table + i).load();
   return {widen(ownBatch), widen((*table + side + i).load())};
 }
 
 void MatMul::fillRight(const SharedTile &tile, Val firstDepth) {
-  Val depth = b.get(op.getDepth());
   if (!op.getPacked()) {
-    TileLoader loader(tile, op.getRhs(), b.get(op.getColumns()), [&](Val i) {
+    TileLoader loader(tile, op.getRhs(), columns, [&](Val i) {
       Val k = firstDepth + widen(getDepthOfRow(b, i));
-      return TileLoader::Row{{batch, minimum(k, depth - 1)}, k < depth};
+      return TileLoader::Row{{corner.matrix, minimum(k, depth - 1)}, k < depth};
     });
-    return loader.fill(tile, firstColumn);
+    return loader.fill(tile, corner.column);
   }
   Val panelSize = divideUp(depth, panelDepth) * (panelDepth * panelWidth);
   Val own = getDepthOfRow(b, tile.ownRow) * panelWidth + tile.ownColumn;
   Memory first =
-      b.getMemory(op.getPacked()) + firstColumn / panelWidth * panelSize +
-      firstColumn % panelWidth + widen(own) + firstDepth * panelWidth;
+      b.getMemory(op.getPacked()) + corner.column / panelWidth * panelSize +
+      corner.column % panelWidth + widen(own) + firstDepth * panelWidth;
   tile.forOwnChunks([&](Offset offset) {
     b.startCopy(tile.getOwnChunk(offset),
                 first + (offset.rows * panelWidth + offset.columns));
   });
 }
 
-void MatMul::multiply(Tile &sums, const SharedTile &left,
-                      const SharedTile &right) {
-  for (int64_t k = 0; k < step; k += getMmaDepth(b)) {
-    SmallVector<Fragment> rows;
-    for (int64_t row = 0; row < side / 2; row += mmaRows)
-      rows.push_back(loadLeft(left, warpRow, {row, k}));
-    for (int64_t column = 0; column < side / 2; column += 2 * mmaColumns)
-      sums.addProduct(rows, loadRight(right, warpColumn, {k, column}), column);
-  }
-}
-
-Tile MatMul::sumOverDepth() {
-  SharedTile left(b, side, step, stages), right(b, step, side, stages);
-  Val depth = b.get(op.getDepth()), steps = narrow(divideUp(depth, step));
-  TileLoader leftLoader(left, op.getLhs(), depth,
-                        [&](Val i) { return TileLoader::Row{getRow(i), {}}; });
-  auto startStep = [&](Val i) {
-    e.when(i < steps, [&] {
-      leftLoader.fill(left.getStage(i % stages), widen(i) * step);
-      fillRight(right.getStage(i % stages), widen(i) * step);
-    });
-    b.commitCopies();
+Results MatMul::sumOverDepth() {
+  bool isTransposed = op.getTransposed() && !op.getPacked();
+  Product product(b, tiling, isTransposed ? Product::Right : Product::Neither);
+  TileLoader rows(product.left, op.getLhs(), depth,
+                  [&](Val i) { return TileLoader::Row{getRow(i), {}}; });
+  auto getColumn = [&](Val i) {
+    Val column = minimum(corner.column + widen(i), columns - 1);
+    return TileLoader::Row{{corner.matrix, column}, {}};
   };
-
-  Val zero = b.index(0), one = b.index(1);
-  e.loop(zero, b.index(stages - 1), one, startStep);
-  Tile sums(b, side / 2, side / 2);
-  return sums.with(e.loop(zero, steps, one, sums.values, [&](Val i, Vals old) {
-    b.awaitCopies(stages - 2);
-    b.barrier(); // Step i has arrived, and the stage of step i - 1 is free.
-    startStep(i + (stages - 1));
-    Tile next = sums.with(old);
-    multiply(next, left.getStage(i % stages), right.getStage(i % stages));
-    return next.values;
-  }));
+  std::optional<TileLoader> transposed;
+  if (isTransposed)
+    transposed.emplace(product.right, op.getRhs(), depth, getColumn,
+                       /*argument=*/1);
+  return product.sum(depth, {},
+                     [&](const SharedTile &left, const SharedTile &right,
+                         Val firstDepth, const Vals &) {
+                       rows.fill(left, firstDepth);
+                       if (transposed)
+                         transposed->fill(right, firstDepth);
+                       else
+                         fillRight(right, firstDepth);
+                       return Vals();
+                     });
 }
 
 void MatMul::emit() {
-  findTile();
-  bool spansBatches = op.getPacked() && getExtent(op.getBatches()) != 1;
-  Val rows = spansBatches ? packRows() : b.run(op.getLimit(), {batch})[0];
-  e.when(firstRow < rows, [&] {
-    rowCount = narrow(minimum(rows - firstRow, side));
-    int64_t operands = b.sharedTop;
-    Tile sums = sumOverDepth();
-
-    b.barrier(); // The results take the operands' place.
-    b.sharedTop = operands;
-    Results results(b, side, side);
-    results.store(sums, warpRow, warpColumn);
-    b.barrier();
-    results.finish(op.getEpilogue(), rowCount, firstColumn,
-                   b.get(op.getColumns()), [&](Val i) { return getRow(i); });
+  Val bound = b.get(op.getRows());
+  if (sharesRight(op))
+    bound = bound * b.get(op.getBatches());
+  corner = findTile(b, side, bound, columns, sharesRight(op));
+  bool spansBatches = sharesRight(op) && getExtent(op.getBatches()) != 1;
+  Val rows =
+      spansBatches ? packRows() : b.run(op.getLimit(), {corner.matrix})[0];
+  e.when(corner.row < rows, [&] {
+    rowCount = narrow(minimum(rows - corner.row, side));
+    sumOverDepth().finish(op.getEpilogue(), rowCount, corner.column, columns,
+                          [&](Val i) { return getRow(i); });
   });
 }
 
 SmallVector<Variant> gpu::getVariants(kernel::MatMulOp op) {
   Dim batches = getExtent(op.getBatches()), rows = getExtent(op.getRows());
-  Dim columns = getExtent(op.getColumns());
-  SmallVector<Variant> variants;
-  for (Tiling tiling : tilings) {
-    // A tile would be half empty, or its product less work than its epilogue.
-    if (tiling.side > std::end(tilings)[-1].side &&
-        (columns.isAtMost(tiling.side / 2) ||
-         getExtent(op.getDepth()).isAtMost(tiling.side / 2)))
-      continue;
-    Dim down = op.getPacked() ? ceilDiv(batches * rows, tiling.side)
-                              : batches * ceilDiv(rows, tiling.side);
-    variants.push_back({down * ceilDiv(columns, tiling.side), blockThreads,
-                        [=](Block &b) { MatMul(b, op, tiling).emit(); }});
-  }
-  return variants;
+  return getTiledVariants(
+      sharesRight(op) ? 1 : batches, sharesRight(op) ? batches * rows : rows,
+      getExtent(op.getColumns()), getExtent(op.getDepth()),
+      [=](Block &b, Tiling tiling) { MatMul(b, op, tiling).emit(); });
 }

@@ -54,21 +54,39 @@ void SharedTile::forOwnChunks(function_ref<void(Offset)> body) const {
     visit();
 }
 
-TileLoader::TileLoader(const SharedTile &shape, mlir::Region &region, Val width,
-                       function_ref<Row(Val)> getRow)
-    : b(shape.b), region(region), width(width),
-      piece(std::gcd(width.getConstant().value_or(1), shape.chunk)),
-      isRagged(width.getConstant().value_or(1) % shape.columns != 0) {
+static SmallVector<TileLoader::Row>
+getOwnRows(const SharedTile &shape, function_ref<TileLoader::Row(Val)> getRow) {
+  SmallVector<TileLoader::Row> rows;
   for (int64_t row = 0; row < shape.rows; row += shape.getRowsAtOnce())
     rows.push_back(getRow(shape.ownRow + row));
+  return rows;
+}
+
+TileLoader::TileLoader(const SharedTile &shape, mlir::Region &region, Val width,
+                       function_ref<Row(Val)> getRow,
+                       std::optional<size_t> argument)
+    : TileLoader(shape, region, width, getOwnRows(shape, getRow), argument) {}
+
+TileLoader::TileLoader(const SharedTile &shape, mlir::Region &region, Val width,
+                       SmallVector<Row> ownRows, std::optional<size_t> column)
+    : b(shape.b), region(region),
+      argument(column.value_or(region.getNumArguments() - 1)), width(width),
+      piece(std::gcd(width.getConstant().value_or(1), shape.chunk)),
+      isRagged(width.getConstant().value_or(1) % shape.columns != 0),
+      rows(std::move(ownRows)) {
   for (const Row &row : rows) {
-    Site site = row.site;
-    site.push_back(Lanes::from(widen(shape.ownColumn), shape.chunk));
-    std::optional<Memory> source = b.findElement(region, site);
+    Site site = getSite(row, Lanes::from(widen(shape.ownColumn), shape.chunk));
+    std::optional<Memory> source = b.findElement(region, site, argument);
     if (source && source->element == b.getOperandType() &&
         source->alignment >= chunkBytes && piece == shape.chunk)
       sources.push_back(*source);
   }
+}
+
+Site TileLoader::getSite(const Row &row, Lanes column) const {
+  Site site = row.site;
+  site.insert(site.begin() + argument, column);
+  return site;
 }
 
 Val TileLoader::isInside(const Row &row, Val column) const {
@@ -89,8 +107,8 @@ void TileLoader::fillThroughRegisters(const SharedTile &tile,
     const Row &row = rows[offset.rows / tile.getRowsAtOnce()];
     Val own = ((round ^ order) * tile.strip + tile.ownColumn) / rounds;
     Val column = firstColumn + widen(own) + offset.columns;
-    Site site = row.site;
-    site.push_back(
+    Site site = getSite(
+        row,
         Lanes::from(isRagged ? minimum(column, width - count) : column, count));
     Val elements = b.run(region, site, count > 1 ? count : 0)[0];
     if (Val inside = isInside(row, column))

@@ -56,8 +56,9 @@ private:
   Memory memory;
 };
 
-/// Fills tiles from a region whose last argument is the column: asynchronously
-/// if it is a plain load of the operands' type, and else through registers.
+/// Fills tiles from a region one of whose arguments is the column:
+/// asynchronously if it is a plain load of the operands' type, and else through
+/// registers.
 class TileLoader {
 public:
   struct Row {
@@ -66,9 +67,14 @@ public:
     /// If given and false, the row is filled with zeros.
     Val isInside;
   };
-  /// The region has `width` columns, and zeros follow them.
+  /// The region has `width` columns, and zeros follow them. The column is its
+  /// last argument, unless `argument` numbers another.
   TileLoader(const SharedTile &shape, mlir::Region &region, Val width,
-             function_ref<Row(Val)> getRow);
+             function_ref<Row(Val)> getRow,
+             std::optional<size_t> argument = {});
+  /// `ownRows` are those of this thread's chunks, in order.
+  TileLoader(const SharedTile &shape, mlir::Region &region, Val width,
+             SmallVector<Row> ownRows, std::optional<size_t> column = {});
 
   /// `firstColumn` is a multiple of the tile's width.
   void fill(const SharedTile &tile, Val firstColumn) const;
@@ -76,9 +82,11 @@ public:
 private:
   void fillThroughRegisters(const SharedTile &tile, Val firstColumn) const;
   Val isInside(const Row &row, Val column) const;
+  Site getSite(const Row &row, Lanes column) const;
 
   Block &b;
   mlir::Region &region;
+  size_t argument;
   Val width;
   /// How many elements are sure to be all inside or all outside the width.
   int64_t piece;

@@ -80,20 +80,21 @@ Fragment gpu::loadLeft(const SharedTile &tile, Val firstRow, Offset offset) {
   return makeFragment(b, loadMatrices(b.e, chunk, NVVM::MMALayout::row));
 }
 
-FragmentPair gpu::loadRightTransposed(const SharedTile &tile, Offset offset) {
+FragmentPair gpu::loadRightTransposed(const SharedTile &tile, Val firstColumn,
+                                      Offset offset) {
   const Block &b = tile.b;
-  Val row = b.lane / 16 * 8 + b.lane % 8;
+  Val row = firstColumn + b.lane / 16 * 8 + b.lane % 8;
   Memory chunk = tile.at(row, b.lane / 8 % 2 * tile.chunk, offset);
   return makeFragments(b, loadMatrices(b.e, chunk, NVVM::MMALayout::row));
 }
 
-FragmentPair gpu::loadRight(const SharedTile &tile, Val firstColumn,
-                            Offset offset) {
+/// The two halves of a step down eight columns, and then down the next eight.
+static Vals loadDown(const SharedTile &tile, Val firstColumn, Offset offset) {
   const Block &b = tile.b;
   if (b.getOperandBytes() == 2) {
     Val column = firstColumn + b.lane / 16 * tile.chunk;
     Memory chunk = tile.at(b.lane % 16, column, offset);
-    return makeFragments(b, loadMatrices(b.e, chunk, NVVM::MMALayout::col));
+    return loadMatrices(b.e, chunk, NVVM::MMALayout::col);
   }
   // ldmatrix transposes only halves.
   Vals words;
@@ -102,7 +103,18 @@ FragmentPair gpu::loadRight(const SharedTile &tile, Val firstColumn,
     for (int64_t row : {0, 1})
       words.push_back(
           tile.at(ownRow + row, ownColumn, {offset.rows, column}).load());
-  return makeFragments(b, words);
+  return words;
+}
+
+FragmentPair gpu::loadRight(const SharedTile &tile, Val firstColumn,
+                            Offset offset) {
+  return makeFragments(tile.b, loadDown(tile, firstColumn, offset));
+}
+
+Fragment gpu::loadLeftTransposed(const SharedTile &tile, Val firstRow,
+                                 Offset offset) {
+  Vals words = loadDown(tile, firstRow, offset);
+  return makeFragment(tile.b, {words[0], words[2], words[1], words[3]});
 }
 
 Val gpu::getDepthOfRow(const Block &b, Val row) {
@@ -192,8 +204,8 @@ Results::Results(Block &b, int64_t rows, int64_t columns)
       memory(b.allocate(b.e.getF32Type(), rows * stride)) {}
 
 void Results::store(Tile tile, Val firstRow, Val firstColumn) const {
-  Val row = firstRow + tile.getOwnRow();
-  Memory own = memory + row * stride + firstColumn + tile.getOwnColumn();
+  Val row = firstRow + getOwnRow(b);
+  Memory own = memory + row * stride + firstColumn + getOwnColumn(b);
   Val even;
   tile.forEach([&](Offset offset, Val &value) {
     if (offset.columns % 2 == 0)

@@ -35,12 +35,20 @@ using FragmentPair = std::array<Fragment, 2>;
 /// Loads from a tile of [row][depth].
 Fragment loadLeft(const SharedTile &tile, Val firstRow, Offset offset);
 /// Loads from a tile of [column][depth].
-FragmentPair loadRightTransposed(const SharedTile &tile, Offset offset);
+FragmentPair loadRightTransposed(const SharedTile &tile, Val firstColumn,
+                                 Offset offset);
 /// Loads from a tile of [depth][column]. For tf32, the eight rows of a step are
 /// taken in the order 0 2 4 6 1 3 5 7, which is that of `Tile::asLeft`.
 FragmentPair loadRight(const SharedTile &tile, Val firstColumn, Offset offset);
 /// The depth that `row` of such a tile must hold to suit `loadLeft` instead.
 Val getDepthOfRow(const Block &b, Val row);
+/// Loads from a tile of [depth][row], in the same order as `loadRight`.
+Fragment loadLeftTransposed(const SharedTile &tile, Val firstRow,
+                            Offset offset);
+
+/// Where a lane's first element of a tile is.
+inline Val getOwnRow(const Block &b) { return b.lane / 4; }
+inline Val getOwnColumn(const Block &b) { return b.lane % 4 * 2; }
 
 /// A warp's matrix of floats, as tiles of mma.sync.
 class Tile {
@@ -57,8 +65,9 @@ public:
   /// Visits this lane's elements, each at some offset from `getOwnRow` and
   /// `getOwnColumn`.
   void forEach(function_ref<void(Offset, Val &)> body);
-  Val getOwnRow() const { return b->lane / 4; }
-  Val getOwnColumn() const { return b->lane % 4 * 2; }
+  Val &operator[](Offset offset) {
+    return values[find(offset.rows, offset.columns)];
+  }
 
   Vals values;
 

@@ -1,0 +1,73 @@
+//===- Product.h - One tile of a matrix product -----------------*- C++ -*-===//
+//
+// A block sums one tile of the result, and each of its warps a quarter:
+//
+//                        right: depth x columns
+//                        +--------+--------+
+//   left: rows x depth   | warp 0 | warp 1 |
+//                        +--------+--------+
+//                        | warp 2 | warp 3 |
+//                        +--------+--------+
+//
+// Operands pass through a ring of stages in shared memory: while one is being
+// multiplied, the copies to the others are in flight. They lie there as they do
+// in global memory, and are transposed on their way to registers.
+//
+// Every sum runs in order of depth, so results do not depend on the tiles.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MOD_LIB_CODEGEN_NVPTX_PRODUCT_H
+#define MOD_LIB_CODEGEN_NVPTX_PRODUCT_H
+
+#include "Tile.h"
+
+namespace mod::codegen::gpu {
+
+struct Tiling {
+  /// A tile is square. A stage holds `stepBytes` of the depth.
+  int64_t side, stepBytes, stages;
+};
+
+/// A variant for each tiling that suits `matrices` products of these sizes.
+SmallVector<Variant>
+getTiledVariants(const Dim &matrices, const Dim &rows, const Dim &columns,
+                 const Dim &depth,
+                 const std::function<void(Block &, Tiling)> &emit);
+
+/// Where a block's tile begins.
+struct Corner {
+  Val matrix, row, column;
+};
+Corner findTile(Block &b, int64_t side, Val rows, Val columns,
+                bool isOnlyMatrix);
+
+class Product {
+public:
+  /// Which operand's tile is transposed: a left one of [depth][row], or a right
+  /// one of [column][depth].
+  enum Transposed : uint8_t { Neither, Left, Right };
+  Product(Block &b, Tiling tiling, Transposed transposed);
+
+  /// Starts the copies of the step that begins at `firstDepth`. Steps come in
+  /// order, and each gets the values that the one before returned.
+  using Fill = function_ref<Vals(
+      const SharedTile &left, const SharedTile &right, Val firstDepth, Vals)>;
+  /// The results take the operands' place.
+  Results sum(Val depth, ArrayRef<Val> carried, Fill fill);
+
+private:
+  void multiply(Tile &sums, Val stage);
+
+  Block &b;
+  Transposed transposed;
+  int64_t side, step, stages, operandsStart;
+  Val warpRow, warpColumn;
+
+public:
+  const SharedTile left, right;
+};
+
+} // namespace mod::codegen::gpu
+
+#endif // MOD_LIB_CODEGEN_NVPTX_PRODUCT_H

@@ -1,0 +1,177 @@
+//===- Walk.cpp - What attention and its gradient share -------------------===//
+
+#include "Walk.h"
+
+using namespace mod;
+using namespace mod::codegen;
+using namespace mod::codegen::gpu;
+
+using kernel::attentionTile;
+
+int64_t gpu::padHead(int64_t width) {
+  require(width <= widestHead, "attention on sm_80: expected heads of at most ",
+          widestHead, " elements, got ", width);
+  return int64_t(llvm::alignTo(width, 16));
+}
+
+//===----------------------------------------------------------------------===//
+// Positions
+//===----------------------------------------------------------------------===//
+
+/// Under a causal mask the last queries and the first keys take longest, so
+/// they start first.
+void Walk::locate(Val piece, Val count, int64_t size) {
+  Val pieces = narrow(divideUp(count, size));
+  batch = widen(piece / pieces);
+  firstOwn = (ownsKeys ? piece % pieces : pieces - 1 - piece % pieces) * size;
+  Vals limits = b.run(limit, {batch});
+  ownCount = narrow(limits[ownsKeys]);
+  otherCount = narrow(limits[!ownsKeys]);
+}
+
+Span Walk::findSpan(Val from) {
+  auto look = [&](Val first) -> Vals {
+    Vals state = e.when(first < otherCount, b.index(kernel::Visible), [&] {
+      Site site = {batch, widen(firstOwn / attentionTile),
+                   widen(first / attentionTile)};
+      if (ownsKeys)
+        std::swap(site[1], site[2]);
+      return Vals{narrow(b.run(tile, site)[0])};
+    });
+    return {first, state[0]};
+  };
+  Vals found = e.loopWhile(
+      look(from),
+      [&](Vals span) { return equal(span[1], int(kernel::Hidden)); },
+      [&](Vals span) { return look(span[0] + attentionTile); });
+  return {found[0], found[1]};
+}
+
+Val Walk::getOwn(int64_t row) const {
+  return firstOwn + b.warp * mmaRows + getOwnRow(b) + row;
+}
+
+Site Walk::getOwnSite(int64_t row, Val head) const {
+  return {batch, widen(minimum(getOwn(row), ownCount - 1)), head};
+}
+
+Site Walk::getPair(Offset offset, Span span, Val head) const {
+  Val other = span.first + getOwnColumn(b) + offset.columns;
+  Site site = {batch, head, getOwnSite(offset.rows, head)[1],
+               widen(minimum(other, otherCount - 1))};
+  if (ownsKeys)
+    std::swap(site[2], site[3]);
+  return site;
+}
+
+//===----------------------------------------------------------------------===//
+// Operands
+//===----------------------------------------------------------------------===//
+
+void OwnTile::hold() {
+  for (int64_t k = 0; k < tile.columns; k += getMmaDepth(tile.b))
+    held.push_back(get(k));
+}
+
+Fragment OwnTile::get(int64_t depth) const {
+  int64_t step = depth / getMmaDepth(tile.b);
+  return step < std::ssize(held)
+             ? held[step]
+             : loadLeft(tile, tile.b.warp * mmaRows, {0, depth});
+}
+
+void Walk::startCopy(const SharedTile &to, mlir::Region &region, int64_t width,
+                     Val first, Val end, Val head) {
+  TileLoader loader(to, region, e.integer(width), [&](Val i) {
+    return TileLoader::Row{{batch, widen(minimum(first + i, end - 1)), head},
+                           {}};
+  });
+  loader.fill(to, e.integer(0));
+  b.commitCopies();
+}
+
+void Walk::startOwn(const OwnTile &own, mlir::Region &region, int64_t width,
+                    Val head) {
+  startCopy(own.tile, region, width, firstOwn, ownCount, head);
+}
+
+void Walk::startSpan(const SharedTile &to, mlir::Region &region, int64_t width,
+                     Span span, Val head) {
+  startCopy(to, region, width, span.first, otherCount, head);
+}
+
+void Walk::awaitAll() {
+  b.awaitCopies(0);
+  b.barrier();
+}
+
+//===----------------------------------------------------------------------===//
+// Scores
+//===----------------------------------------------------------------------===//
+
+Tile Walk::multiply(const OwnTile &own, const SharedTile &span) {
+  Tile products(b, mmaRows, span.rows);
+  for (int64_t k = 0; k < span.columns; k += getMmaDepth(b)) {
+    Fragment left = own.get(k);
+    for (int64_t i = 0; i < span.rows; i += 2 * mmaColumns)
+      products.addProduct(left, loadRightTransposed(span, b.index(0), {i, k}),
+                          i);
+  }
+  return products;
+}
+
+void Walk::accumulate(Tile &sums, const Tile &weights, const SharedTile &span) {
+  for (int64_t k = 0; k < span.rows; k += getMmaDepth(b)) {
+    Fragment left = weights.asLeft(k);
+    for (int64_t i = 0; i < span.columns; i += 2 * mmaColumns)
+      sums.addProduct(left, loadRight(span, b.index(0), {k, i}), i);
+  }
+}
+
+double Walk::applyCap(Tile &scores) {
+  if (cap == 0 && scale > 0)
+    return scale;
+  scores.forEach([&](Offset, Val &score) {
+    score = cap == 0
+                ? score * scale
+                : (score * (scale / cap)).apply<mlir::math::TanhOp>() * cap;
+  });
+  return 1;
+}
+
+void Walk::applyMask(Tile &scores, double lacking, Span span, Val head) {
+  Val isPartial = span.first + spanSize > otherCount;
+  Val needsMask = equal(span.state, int(kernel::Mixed)) | isPartial;
+  scores.values = e.when(needsMask, scores.values, [&] {
+    Tile masked = scores;
+    masked.forEach([&](Offset offset, Val &score) {
+      Val addend = b.run(mask, getPair(offset, span, head))[0];
+      Val other = span.first + getOwnColumn(b) + offset.columns;
+      score =
+          select(other < otherCount, score + addend * (1 / lacking), -HUGE_VAL);
+    });
+    return masked.values;
+  });
+}
+
+void Walk::forEachFactor(Tile &scores, Span span, Val head,
+                         function_ref<void(Offset, Val &, Val)> body) {
+  scores.forEach([&](Offset offset, Val &score) {
+    body(offset, score,
+         dropout.empty() ? Val()
+                         : b.run(dropout, getPair(offset, span, head))[0]);
+  });
+}
+
+void Walk::finish(const Tile &sums, mlir::Region &epilogue, int64_t width,
+                  Val head) {
+  int64_t owned = b.threads / warpSize * mmaRows;
+  b.sharedTop = 0;
+  Results results(b, owned, padHead(width));
+  results.store(sums, b.warp * mmaRows, b.index(0));
+  b.barrier();
+  Val rows = minimum(ownCount - firstOwn, owned), zero = e.integer(0);
+  results.finish(epilogue, rows, zero, e.integer(width), [&](Val i) -> Site {
+    return {batch, widen(firstOwn + i), head};
+  });
+}

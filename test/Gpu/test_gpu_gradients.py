@@ -1,0 +1,205 @@
+"""The kernels of a backward pass against NumPy in double precision, and whole models' gradients against the CPU's."""
+
+import numpy as np
+import onnx
+import pytest
+from emulated import PRECISIONS, ROUNDING, TILINGS, Library, count, round_to
+
+from harness import TOLERANCE, assert_close, build, rewrite, write_text_model
+from test_kernels import draw
+from transformer import Config, make_inputs, write
+
+# Negating an operand stores it in the products' type, so that it is copied asynchronously if it is aligned.
+ATTENTION = """
+!q = tensor<?x?x4x{0}xf32, #nn.dims<B, S, 4, {0}>>
+!k = tensor<?x?x{2}x{0}xf32, #nn.dims<B, T, {2}, {0}>>
+!v = tensor<?x?x{2}x{1}xf32, #nn.dims<B, T, {2}, {1}>>
+!y = tensor<?x?x4x{1}xf32, #nn.dims<B, S, 4, {1}>>
+!sums = tensor<?x?x4x1xf32, #nn.dims<B, S, 4, 1>>
+!factors = tensor<?x4x?x?xf32, #nn.dims<B, 4, S, T>>
+!mask = tensor<?x1x?x?xi1, #nn.dims<B, 1, S, T>>
+!one = tensor<1x1x1x1xf32>
+func.func @main(%minus_q: !q, %minus_k: !k, %minus_v: !v, %minus_g: !y, %deltas: !sums, %mask: !mask,
+                %factors: !factors) -> (!y, !q, !k, !v) {{
+  %q = nn.map neg %minus_q : (!q) -> !q
+  %k = nn.map neg %minus_k : (!k) -> !k
+  %v = nn.map neg %minus_v : (!v) -> !v
+  %g = nn.map neg %minus_g : (!y) -> !y
+  %one = nn.constant dense<1.0> : !one
+  %y, %sums = nn.attention_forward %q, %k, %v, %{3}, %mask {{{4}}} : (!q, !k, !v, !{3}, !mask) -> (!y, !sums)
+  %dq, %dk, %dv = nn.attention_backward %q, %k, %v, %g, %sums, %deltas, %{3}, %mask {{{4}}}
+      : (!q, !k, !v, !y, !sums, !sums, !{3}, !mask) -> (!q, !k, !v)
+  return %y, %dq, %dk, %dv : !y, !q, !k, !v
+}}
+"""
+CONFIGS = {
+    "gpt2": Config("gpt2", layers=2, heads=4, head_size=24, hidden=136, positions=140),
+    "llama": Config("llama", layers=2, heads=6, groups=2, head_size=10, window=70),
+    "bert": Config("bert", layers=2, positions=140),
+}
+
+
+def differentiate(path, *passes):
+    return rewrite(path, "gradient.mlir", *passes, "--mod-grad=wrt=*")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("depth", "columns"), [(3, 2), (200, 136), (131, 141)])
+def test_gradients_of_a_matmul(precision, depth, columns, tmp_path):
+    # The gradient of the bias, a sum down columns, shows that of the matmul's input.
+    text = f"main (float[B, S, {depth}] x) => (y) {{ a = Add(x, bias) \n p = MatMul(a, w) \n y = Neg(p) }}"
+    w, bias = draw(depth, columns), draw(depth)
+    path = write_text_model(tmp_path / "m.onnx", text, weights={"w": w, "bias": bias})
+    library = Library(differentiate(path), precision)
+    for batch, length in [(1, 0), (1, 1), (3, 11), (1, 299)]:
+        x, g = draw(batch, length, depth), draw(batch, length, columns)
+        a, dp = round_to(x + bias, precision).reshape(-1, depth), round_to(-g, precision).reshape(-1, columns)
+        expected = {"w.grad": a.T @ dp, "bias.grad": (dp @ round_to(w, precision).T).sum(0)}
+        library.check({"x": x, "y.grad": g}, {name: e.astype("f4") for name, e in expected.items()}, tilings=TILINGS)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("depth", ["K", 200])
+def test_matmul_of_a_transposed_input(precision, depth, tmp_path):
+    text = f"""main (float[B, M, {depth}] a, float[N, {depth}] b) => (y) {{
+        p = Neg(b) \n q = Transpose(p) \n y = MatMul(a, q) }}"""
+    library = Library(write_text_model(tmp_path / "m.onnx", text), precision)
+    for batch, rows, ragged, columns in [(1, 1, 1, 1), (3, 50, 67, 133)]:
+        size = ragged if depth == "K" else depth
+        a, b = draw(batch, rows, size), draw(columns, size)
+        expected = round_to(a, precision) @ round_to(-b, precision).T
+        library.check({"a": a, "b": b}, {"y": expected.astype("f4")}, tilings=TILINGS)
+
+
+def attend(q, k, v, g, mask, factors, scale, cap, precision):
+    """The deltas, the result, and the gradients of the queries, keys and values."""
+    members = q.shape[2] // k.shape[2]
+    q, k, v, g = (x.swapaxes(1, 2) for x in (q, k.repeat(members, 2), v.repeat(members, 2), g))
+    scores = q @ k.swapaxes(2, 3) * scale
+    scores = cap * np.tanh(scores / cap) if cap else scores
+    weights = np.exp(scores) * mask
+    weights /= weights.sum(-1, keepdims=True).clip(1e-30)
+    y = weights * factors @ v
+    deltas = (g * y).sum(-1, keepdims=True)
+    ds = weights * (g @ v.swapaxes(2, 3) * factors - deltas) * (1 - (scores / cap) ** 2 if cap else 1)
+    ds, kept = (round_to(x.astype("f4"), precision) for x in (ds, weights * factors))
+    of_keys = (ds.swapaxes(2, 3) @ q * scale, kept.swapaxes(2, 3) @ g)
+    sums = (x.reshape(len(x), -1, members, *x.shape[2:]).sum(2) for x in of_keys)
+    return [x.swapaxes(1, 2).astype("f4") for x in (deltas, y, ds @ k * scale, *sums)]
+
+
+@pytest.mark.parametrize(
+    ("precision", "key_size", "value_size", "groups", "drops", "cap"),
+    [
+        *((precision, 64, 64, 2, False, 0) for precision in PRECISIONS),
+        *(
+            (precision, *case)
+            for precision in ("f32", "bf16")
+            for case in [(1, 1, 4, True, 0), (20, 33, 1, True, 2), (128, 128, 4, False, 0), (256, 256, 2, True, 0)]
+        ),
+        ("f16", 192, 128, 2, False, 0),
+    ],
+)
+def test_attention_and_its_gradients(precision, key_size, value_size, groups, drops, cap, tmp_path):
+    path, scale = tmp_path / "attention.mlir", key_size**-0.5
+    attributes = f"scale = {scale:.9f} : f32" + (f", softcap = {cap:.1f} : f32" if cap else "")
+    path.write_text(ATTENTION.format(key_size, value_size, groups, "factors" if drops else "one", attributes))
+    library = Library(path, precision)
+    for queries, keys in [(1, 2), (7, 65), (133, 131)]:
+        random = np.random.default_rng(queries)
+        shapes = [
+            (queries, 4, key_size),
+            (keys, groups, key_size),
+            (keys, groups, value_size),
+            (queries, 4, value_size),
+        ]
+        operands = [random.standard_normal((2, *shape), "f4") for shape in shapes]
+        factors = np.where(random.random((2, 4, queries, keys)) < 0.2, 0, 1.25).astype("f4")
+        # One sequence has hidden, visible and mixed tiles. The other has a query and tiles that see nothing.
+        mask = np.stack([np.tri(queries, keys, 1, dtype=bool), draw(queries, keys) > 0])[:, None]
+        mask[1, 0, 0] = mask[1, 0, 64:128] = mask[1, 0, :, 64:128] = False
+        rounded = (round_to(-x, precision) for x in operands)
+        deltas, *expected = attend(*rounded, mask, factors if drops else 1, scale, cap, precision)
+        feed = {f"input_{i}": x for i, x in enumerate([*operands, deltas, mask, factors])}
+        library.check(feed, {f"output_{i}": x for i, x in enumerate(expected)}, TOLERANCE + ROUNDING[precision])
+
+
+def make_feed(config, lengths, left=False):
+    feed = make_inputs(lengths, left)
+    return feed | {
+        "output.grad": draw(len(lengths), max(lengths), config.width) * (feed["attention_mask"] == 1)[..., None]
+    }
+
+
+def get_gradients(outputs):
+    return {name: array for name, array in outputs.items() if name.endswith(".grad")}
+
+
+@pytest.mark.parametrize(
+    ("style", "options"),
+    [
+        ("gpt2", "preset=paper capacity=0.6"),
+        ("llama", "blocks=all select=threshold gate=sigmoid"),
+        ("bert", "blocks=all keys=routed"),
+    ],
+)
+def test_every_gradient_matches_the_cpu(style, options, tmp_path):
+    path = differentiate(write(CONFIGS[style], tmp_path / "dense.onnx"), f"--mod-convert={options}")
+    cpu, library = build(path), Library(path)
+    for lengths in ([2, 9], [7, 0, 0, 4, 0], [131, 66]):
+        feed = make_feed(CONFIGS[style], lengths, left=len(lengths) == 2)
+        library.check(feed, get_gradients(cpu(**feed)), tilings=TILINGS)
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_the_entries_of_a_training_library_agree(precision, tmp_path):
+    config = CONFIGS["gpt2"]
+    path = rewrite(write(config, tmp_path / "dense.onnx"), "routed.onnx", "--mod-convert=blocks=0 keys=routed")
+    feed, library = make_feed(config, [70, 33]), Library(path, precision, "--train=*")
+    expected = get_gradients(build(differentiate(path))(**feed))
+    feed |= read_parameters(path, expected)
+    tolerance = TOLERANCE + 8 * ROUNDING[precision]
+
+    tensors = feed | library.enter("forward", feed)
+    np.testing.assert_array_equal(library.enter("run", feed)["output"], tensors["output"])
+    whole = library.enter("backward", tensors)
+    for stage in (name for name in library.load()._read_entries() if name.startswith("backward.")):
+        tensors |= library.enter(stage, tensors)
+    for name in expected:
+        np.testing.assert_array_equal(tensors[name], whole[name])
+    # A router's bias is one more element of its weight, and has no scale of its own to be measured against.
+    router = ["mod.router.0.weight.grad", "mod.router.0.bias.grad"]
+    for names in [router, *([name] for name in expected if name not in router)]:
+        got, wanted = (np.concatenate([gradients[name] for name in names]) for gradients in (whole, expected))
+        assert_close(got, wanted, tolerance=tolerance)
+
+
+def read_parameters(path, gradients):
+    weights = {weight.name: weight for weight in onnx.load(path).graph.initializer}
+    return {name: onnx.numpy_helper.to_array(weights[name]) for name in (n.removesuffix(".grad") for n in gradients)}
+
+
+def test_a_routed_block_differentiates_only_its_rows(tmp_path):
+    config = Config("gpt2", layers=1, heads=2, head_size=64, hidden=128, positions=600)
+    path = differentiate(write(config, tmp_path / "dense.onnx"), "--mod-convert=preset=paper blocks=0")
+    lengths, step = [600, 9, 0, 57, 40, 20], 64
+    model, feed = Library(path, "bf16").load(TILINGS[-1]), make_feed(config, lengths)
+    counts = np.array([max(n // 8, min(n, 1)) for n in lengths])
+    # The batch's rows are packed, so there is one partial step rather than one per sequence.
+    per_token = config.width * (4 * config.width + 2 * config.hidden)
+    assert count(model, feed, "outer")["mma_multiply_adds"] == -(-counts.sum() // step) * step * per_token
+    # Each visible tile takes three products for its queries, and four for its keys.
+    tiles = -(-counts // 64)
+    products = count(model, feed, "attention_backward")["mma_multiply_adds"]
+    assert products == (tiles * (tiles + 1) // 2).sum() * 7 * 64 * 64 * config.width
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_backward_products_waste_no_banks_or_sectors(precision, tmp_path):
+    config = Config("gpt2", layers=1, heads=2, head_size=64, hidden=128, positions=150)
+    path = rewrite(write(config, tmp_path / "dense.onnx"), "train.mlir", "--mod-convert=blocks=0", "--mod-grad=wrt=*")
+    library, feed = Library(path, precision), make_feed(config, [150, 90])
+    for tiling in TILINGS:
+        products = count(library.load(tiling), feed, ("matmul", "outer", "attention"))
+        assert products["shared_wavefronts"] > 0 and products["bank_conflicts"] == 0
+        assert products["global_load_bytes_used"] > 0.95 * 32 * products["global_load_sectors"]
