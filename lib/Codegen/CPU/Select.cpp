@@ -35,20 +35,33 @@ struct Select final : Kernel {
     return reduceLanes(nn::Reduction::Sum, counts[0]);
   }
 
+  void keepLast(Function &f, Memory ranks) {
+    Val tokens = f.get(op.getTokens());
+    f.e.loop(0, tokens, 1, f.e.integer(0), [&](Val i, Vals seen) -> Vals {
+      Memory rank = ranks + (tokens - 1 - i);
+      Val isReal = rank.load() > 0;
+      f.e.when(isReal & (seen[0] < op.getKeepLast()),
+               [&] { rank.store(f.e.integer(rankOfKept)); });
+      return {seen[0] + select(isReal, 1, 0)};
+    });
+  }
+
   void selectIn(Function &f, Val batch, Memory ranks) {
     Emitter &e = f.e;
     Val tokens = f.get(op.getTokens()), zero = e.integer(0);
+    Val first = getKeptFirst(op, f, batch);
     Val real = e.loop(0, tokens, 1, zero, [&](Val t, Vals seen) -> Vals {
       Vals token = f.run(op.getToken(), {batch, t});
-      (ranks + t).store(
-          getSelectionRank(token[0], token[1], seen[0] < op.getKeepFirst()));
+      (ranks + t).store(getSelectionRank(token[0], token[1], seen[0] < first));
       return {seen[0] + select(token[1], 1, 0)};
     })[0];
+    if (op.getKeepLast())
+      keepLast(f, ranks);
 
     // Select every rank above the bar, and the first few that equal it.
     Val bar = e.integer(rankOfZero), ties = zero;
     if (op.getSelect() == Selection::TopK) {
-      Val k = getTopKCount(op, real);
+      Val k = getTopKCount(op, real, first);
       bar = e.loop(0, rankBits, 1, zero, [&](Val i, Vals known) -> Vals {
         Val higher = known[0] | (1 << (rankBits - 1 - i));
         return {

@@ -9,6 +9,7 @@ namespace mod::codegen {
 
 inline constexpr int64_t rankBits = 33;
 inline constexpr int64_t rankOfZero = int64_t(1) << 31;
+inline constexpr int64_t rankOfKept = 2 * rankOfZero;
 
 /// Orders tokens for selection, in `rankBits` bits: padding is 0, then come
 /// NaN, the scores in ascending order, and the tokens that are kept.
@@ -19,13 +20,22 @@ inline Val getSelectionRank(Val score, Val isReal, Val isKept) {
       (bits & INT32_MAX).convert<mlir::arith::ExtUIOp>(b.getI64Type());
   Val rank = select(score < 0, -magnitude, magnitude) + rankOfZero;
   rank = select(equal(score, score), rank, 1);
-  return select(isReal, select(isKept, 2 * rankOfZero, rank), 0);
+  return select(isReal, select(isKept, rankOfKept, rank), 0);
+}
+
+/// How many leading real tokens of sequence `batch` are kept. `f` runs regions.
+Val getKeptFirst(kernel::SelectOp op, auto &f, Val batch) {
+  Val first = f.e.integer(op.getKeepFirst());
+  return op.getEarlier().empty()
+             ? first
+             : maximum(first - f.run(op.getEarlier(), {batch})[0], 0);
 }
 
 /// How many of `real` tokens top-k selects.
-inline Val getTopKCount(kernel::SelectOp op, Val real) {
+inline Val getTopKCount(kernel::SelectOp op, Val real, Val keptFirst) {
   Val share = real * op.getNumerator() / op.getDenominator();
-  return minimum(real, maximum(share, std::max<int64_t>(1, op.getKeepFirst())));
+  Val kept = keptFirst + op.getKeepLast();
+  return minimum(real, maximum(share, maximum(kept, 1)));
 }
 
 } // namespace mod::codegen

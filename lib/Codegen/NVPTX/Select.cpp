@@ -40,7 +40,8 @@ private:
   Val getRank(Val t);
   /// Runs `body` in every thread at once, on a token each.
   Vals forTokens(ArrayRef<Val> initial, function_ref<Vals(Val, Vals)> body);
-  Val findKeptEnd();
+  Val countReal();
+  Val findEndOf(Val count);
   Bar findBar(Val k);
   Val writeRows(Bar bar, Memory rows);
 
@@ -48,8 +49,8 @@ private:
   Emitter &e;
   kernel::SelectOp op;
   Val batch, tokens;
-  /// Real tokens ahead of this position are kept.
-  Val keptEnd;
+  /// Real tokens outside [`keptEnd`, `keptBegin`) are kept.
+  Val keptEnd, keptBegin;
 };
 } // namespace
 
@@ -65,7 +66,7 @@ Vals Select::getToken(Val t) {
 
 Val Select::getRank(Val t) {
   Vals token = getToken(t);
-  return getSelectionRank(token[0], token[1], t < keptEnd);
+  return getSelectionRank(token[0], token[1], (t < keptEnd) | (t >= keptBegin));
 }
 
 Vals Select::forTokens(ArrayRef<Val> initial,
@@ -75,16 +76,20 @@ Vals Select::forTokens(ArrayRef<Val> initial,
   });
 }
 
-/// Counts the positions that have too few real tokens ahead of them.
-Val Select::findKeptEnd() {
-  int64_t kept = op.getKeepFirst();
-  if (!kept)
-    return e.integer(0);
+Val Select::countReal() {
+  Val own = forTokens(b.index(0), [&](Val t, Vals count) -> Vals {
+    return {count[0] + countIf(b, getToken(t)[1])};
+  })[0];
+  return widen(b.reduce(nn::Reduction::Sum, own, b.threads));
+}
+
+/// Counts the positions that have fewer than `count` real tokens ahead of them.
+Val Select::findEndOf(Val count) {
   Vals counts = forTokens({e.integer(0), b.index(0)}, [&](Val t, Vals old) {
-    return e.when(old[0] < kept, old, [&]() -> Vals {
+    return e.when(old[0] < count, old, [&]() -> Vals {
       Block::Scan real = b.scan(countIf(b, getToken(t)[1]));
       return {old[0] + widen(real.total),
-              old[1] + countIf(b, old[0] + widen(real.before) < kept)};
+              old[1] + countIf(b, old[0] + widen(real.before) < count)};
     });
   });
   return widen(b.reduce(nn::Reduction::Sum, counts[1], b.threads));
@@ -148,15 +153,16 @@ Val Select::writeRows(Bar bar, Memory rows) {
 }
 
 void Select::emit() {
-  keptEnd = findKeptEnd();
+  Val first = getKeptFirst(op, b, batch);
+  int64_t last = op.getKeepLast();
+  bool isTopK = op.getSelect() == Selection::TopK;
+  Val real = isTopK || last ? countReal() : Val();
+  keptEnd = op.getKeepFirst() ? findEndOf(first) : e.integer(0);
+  keptBegin = last ? findEndOf(real - last) : tokens;
   Bar bar{e.integer(rankOfZero), b.index(0)};
-  if (op.getSelect() == Selection::TopK) {
-    Val own = forTokens(b.index(0), [&](Val t, Vals count) -> Vals {
-      return {count[0] + countIf(b, getToken(t)[1])};
-    })[0];
-    Val real = widen(b.reduce(nn::Reduction::Sum, own, b.threads));
+  if (isTopK) {
     Vals found = e.when(real > 0, {bar.rank, bar.ties}, [&]() -> Vals {
-      Bar topK = findBar(narrow(getTopKCount(op, real)));
+      Bar topK = findBar(narrow(getTopKCount(op, real, first)));
       return {topK.rank, topK.ties};
     });
     bar = {found[0], found[1]};

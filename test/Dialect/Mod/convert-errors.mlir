@@ -6,6 +6,7 @@
 // RUN: %{convert}="blocks=0 capacity=0" 2>&1 | FileCheck %s -DTEXT="option 'capacity': expected a capacity in (0, 1], got '0'"
 // RUN: %{convert}="blocks=0 capacity=1,1" 2>&1 | FileCheck %s -DTEXT="option 'capacity': expected one value or 1, got 2"
 // RUN: %{convert}=keep-first=-1 2>&1 | FileCheck %s -DTEXT="option 'keep-first': expected an integer of at least 0"
+// RUN: %{convert}=keep-last=few 2>&1 | FileCheck %s -DTEXT="option 'keep-last': expected an integer of at least 0"
 // RUN: %{convert}=gate=open 2>&1 | FileCheck %s -DTEXT="option 'gate': expected raw or sigmoid or one, got 'open'"
 // RUN: %{convert}=colour=red 2>&1 | FileCheck %s -DTEXT="colour"
 // RUN: %{convert}=blocks=0 --mod-convert=blocks=0 2>&1 | FileCheck %s -DTEXT="cannot route block 0: it is routed already"
@@ -71,25 +72,11 @@ module {
   func.func @main(%x: !x) -> (!x, !heads) {
     %heads = nn.reshape %x : (!x) -> !heads
     %keys = nn.map neg %heads : (!heads) -> !heads loc("keys")
+    %sizes = nn.map abs %keys : (!heads) -> !heads
     %mixed = nn.attention %heads, %keys, %heads {scale = 1.0 : f32} : (!heads, !heads, !heads) -> !heads
     %rows = nn.reshape %mixed : (!heads) -> !x
     %y = nn.map add %x, %rows : (!x, !x) -> !x
-    return %y, %keys : !x, !heads
-  }
-}
-
-// -----
-
-!x = tensor<2x1x8xf32>
-!heads = tensor<2x1x1x8xf32>
-// expected-error @+1 {{cannot route block 0: it has only one token}}
-module {
-  func.func @main(%x: !x) -> !x {
-    %heads = nn.reshape %x : (!x) -> !heads
-    %mixed = nn.attention %heads, %heads, %heads {scale = 1.0 : f32} : (!heads, !heads, !heads) -> !heads
-    %rows = nn.reshape %mixed : (!heads) -> !x
-    %y = nn.map add %x, %rows : (!x, !x) -> !x
-    return %y : !x
+    return %y, %sizes : !x, !heads
   }
 }
 

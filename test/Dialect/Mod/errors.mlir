@@ -41,8 +41,32 @@ func.func @f(%s: tensor<2x8xf32>) {
 // -----
 
 func.func @f(%s: tensor<2x8xf32>) {
-  // expected-error @+1 {{expected keep_first and block in [0, 2^31), got -1}}
+  // expected-error @+1 {{expected keep_first, keep_last and block in [0, 2^31), got -1}}
   %rows, %counts = mod.route topk %s {block = 0, capacity = "0.5", keep_first = -1} : (tensor<2x8xf32>) -> (tensor<2x?xi64, #nn.dims<2, k>>, tensor<2xi64>)
+  return
+}
+
+// -----
+
+func.func @f(%s: tensor<2x8xf32>) {
+  // expected-error @+1 {{expected the logits of a predictor}}
+  %rows, %counts = mod.route predictor %s {block = 0, capacity = "0.5", keep_first = 0} : (tensor<2x8xf32>) -> (tensor<2x?xi64, #nn.dims<2, k>>, tensor<2xi64>)
+  return
+}
+
+// -----
+
+func.func @f(%s: tensor<2x8xf32>, %logits: tensor<2x7xf32>) {
+  // expected-error @+1 {{expected logits of shape [2, 8], got [2, 7]}}
+  %rows, %counts = mod.route predictor %s logits %logits {block = 0, capacity = "0.5", keep_first = 0} : (tensor<2x8xf32>, tensor<2x7xf32>) -> (tensor<2x?xi64, #nn.dims<2, k>>, tensor<2xi64>)
+  return
+}
+
+// -----
+
+func.func @f(%s: tensor<2x8xf32>, %earlier: tensor<3xi64>) {
+  // expected-error @+1 {{expected earlier of shape [2], got [3]}}
+  %rows, %counts = mod.route topk %s earlier %earlier {block = 0, capacity = "0.5", keep_first = 0} : (tensor<2x8xf32>, tensor<3xi64>) -> (tensor<2x?xi64, #nn.dims<2, k>>, tensor<2xi64>)
   return
 }
 

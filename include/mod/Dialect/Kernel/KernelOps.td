@@ -267,14 +267,17 @@ def Kernel_SelectOp : Kernel_Op<"select"> {
   let description = [{
     `token(batch, position)` gives a score and whether the token is real. A
     sequence has `slots` rows; those past its count are set to 0.
+    `earlier(batch)`, if present, gives the real tokens in a cache.
   }];
   let arguments = (ins Mod_Selection:$select, I64:$batches, I64:$tokens,
                        I64:$slots, Kernel_Buffer:$rows, Kernel_Buffer:$counts,
-                       NN_Int:$numerator, NN_Int:$denominator, NN_Int:$keep_first);
-  let regions = (region SizedRegion<1>:$token);
+                       NN_Int:$numerator, NN_Int:$denominator, NN_Int:$keep_first,
+                       DefaultValuedAttr<NN_Int, "0">:$keep_last);
+  let regions = (region SizedRegion<1>:$token, MaxSizedRegion<1>:$earlier);
   let assemblyFormat = [{
     $select `[` $batches `,` $tokens `,` $slots `]` `into` $rows `,` $counts `:`
     type($rows) `,` type($counts) attr-dict-with-keyword `token` $token
+    (`earlier` $earlier^)?
   }];
 }
 

@@ -22,6 +22,9 @@ def Mod_Dialect : Dialect {
     Tokens always lie on axis 1. Another layout costs nothing, because fusion
     absorbs transposes. There is no op for the gate or the scores, since `nn`
     ops express both, and can be differentiated as they are.
+
+    A merged decoder has two graphs with the same inputs and outputs. The second
+    lies in a nested module, whose `mod.condition` names the input that picks it.
   }];
   let dependentDialects = ["::mod::nn::NNDialect"];
   let hasOperationAttrVerify = 1;
@@ -29,12 +32,22 @@ def Mod_Dialect : Dialect {
     /// A module's format. One without the attribute has version 1.
     static constexpr ::llvm::StringLiteral versionAttr = "mod.version";
     static constexpr int64_t currentVersion = 1;
+    /// On a module inside a model's: the boolean input that makes it run instead.
+    static constexpr ::llvm::StringLiteral conditionAttr = "mod.condition";
   }];
 }
 
 def Mod_Selection : I32EnumAttr<"Selection", "a way to select tokens", [
     I32EnumAttrCase<"TopK", 0, "topk">,
-    I32EnumAttrCase<"Threshold", 1, "threshold">]> {
+    I32EnumAttrCase<"Threshold", 1, "threshold">,
+    I32EnumAttrCase<"Predictor", 2, "predictor">]> {
+  let cppNamespace = "::mod";
+}
+
+def Mod_RoutedUnit : I32EnumAttr<"RoutedUnit", "what a route's tokens take", [
+    I32EnumAttrCase<"Block", 0, "block">,
+    I32EnumAttrCase<"Attention", 1, "attention">,
+    I32EnumAttrCase<"Mlp", 2, "mlp">]> {
   let cppNamespace = "::mod";
 }
 

@@ -36,7 +36,11 @@ RouteOp createRoute(mlir::OpBuilder &builder, mlir::Location loc,
 void checkSlotsStayApart(mlir::func::FuncOp model,
                          bool (*stopsAtCounts)(mlir::Operation *) = nullptr);
 
-/// The model's routes, in order. Throws if it has none.
+/// Leaves routes without logits: a predictor becomes a threshold on them, and
+/// any other route forgets them.
+void resolvePredictors(mlir::func::FuncOp model);
+
+/// The first route of each routed unit, in order. Throws if there is none.
 SmallVector<RouteOp> getRoutes(mlir::func::FuncOp model);
 
 } // namespace mod

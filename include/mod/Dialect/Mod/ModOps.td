@@ -13,25 +13,32 @@ class Mod_Op<string mnemonic, list<Trait> traits = []>
   let hasFolder = 1;
 }
 
-def Mod_RouteOp : Mod_Op<"route"> {
+def Mod_RouteOp : Mod_Op<"route", [AttrSizedOperandSegments]> {
   let summary = "Selects the tokens of each sequence that take a block";
   let description = [{
     `rows[b, 0 : counts[b]]` are the selected positions, in ascending order.
     Only `real` tokens are selected or counted; without the operand, all are.
-    The first `keep_first` real tokens are always selected. Of n real tokens,
+    The first `keep_first` and the last `keep_last` real tokens are always
+    selected. A cache holds the `earlier` real tokens of each sequence, and those
+    count towards `keep_first`. Of n real tokens,
 
-    - `topk` selects the k = max(1, floor(capacity * n), `keep_first`) with the
-      highest scores, or all n if k is more. Ties go to the lower position, and
-      NaN ranks last.
+    - `topk` selects the k = max(1, floor(capacity * n), `keep_first` +
+      `keep_last`) with the highest scores, or all n if k is more. Ties go to the
+      lower position, and NaN ranks last.
     - `threshold` selects those whose score is above 0.
+    - `predictor` selects those whose logit is above 0. The other two carry
+      `logits` along unread, so that a model keeps its predictors.
+
+    `block` and `unit` say what the tokens take, and select nothing.
 
     Constraints:
 
-    - (C1) `scores` and `real` are B x S.
+    - (C1) `scores`, `real` and `logits` are B x S.
     - (C2) `rows` is B x K, where K is a symbol that B and S do not use.
-    - (C3) `counts` has B elements.
+    - (C3) `counts` and `earlier` have B elements.
     - (C4) `capacity` is a decimal or a fraction in (0, 1].
-    - (C5) `keep_first` and `block` lie in [0, 2^31).
+    - (C5) `keep_first`, `keep_last` and `block` lie in [0, 2^31).
+    - (C6) `predictor` has `logits`.
 
     ```mlir
     %rows, %counts = mod.route topk %scores real %mask
@@ -39,11 +46,16 @@ def Mod_RouteOp : Mod_Op<"route"> {
     ```
   }];
   let arguments = (ins Mod_Selection:$select, NN_F32s:$scores,
-                       Optional<NN_Bools>:$real, StrAttr:$capacity,
-                       NN_Int:$keep_first, NN_Int:$block);
+                       Optional<NN_Bools>:$real, Optional<NN_I64s>:$earlier,
+                       Optional<NN_F32s>:$logits,
+                       StrAttr:$capacity, NN_Int:$keep_first, NN_Int:$block,
+                       DefaultValuedAttr<NN_Int, "0">:$keep_last,
+                       DefaultValuedAttr<Mod_RoutedUnit,
+                                         "::mod::RoutedUnit::Block">:$unit);
   let results = (outs NN_I64s:$rows, NN_I64s:$counts);
   let assemblyFormat = [{
-    $select $scores (`real` $real^)? attr-dict `:`
+    $select $scores (`real` $real^)? (`earlier` $earlier^)?
+    (`logits` $logits^)? (`unit` $unit^)? attr-dict `:`
     functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
@@ -53,6 +65,11 @@ def Mod_RouteOp : Mod_Op<"route"> {
     Dim getTopKCount(const Dim &n);
     /// The value of K that suffices for any scores.
     Dim getBound();
+    /// What follows `mod.router.` in its parameters' names: `3`, or `3.mlp` in
+    /// a block with two routers.
+    std::string getLabel();
+    /// The op that adds its unit's updates to the stream, or null.
+    ScatterAddOp getScatter();
   }];
 }
 

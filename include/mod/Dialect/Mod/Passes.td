@@ -14,9 +14,10 @@ class Mod_Option<string name, string flag, string summary>
 defvar Mod_RouteOptions = [
   Mod_Option<"blocks", "blocks", "A list such as 1,3, or odd, even or all">,
   Mod_Option<"capacity", "capacity",
-             "The share of tokens to select, in (0, 1]: one, or one per block">,
-  Mod_Option<"select", "select", "topk, or threshold, which is causal">,
+             "The share of tokens to select, in (0, 1]: one, one per block, or one per unit">,
+  Mod_Option<"select", "select", "topk, or threshold or predictor, which are causal">,
   Mod_Option<"keepFirst", "keep-first", "How many leading real tokens are always selected">,
+  Mod_Option<"keepLast", "keep-last", "How many trailing real tokens are always selected">,
   Mod_Option<"gate", "gate", "raw, sigmoid or one">];
 
 def ConvertPass : Mod_Pass<"mod-convert"> {
@@ -29,7 +30,8 @@ def ConvertPass : Mod_Pass<"mod-convert"> {
   }];
   let options = Mod_RouteOptions # [
     Mod_Option<"keys", "keys", "Which tokens are keys: routed or all">,
-    Mod_Option<"unit", "unit", "What is routed: block">,
+    Mod_Option<"unit", "unit",
+               "What is routed: block, attention, mlp or both; one, or one per block">,
     Mod_Option<"router", "router", "linear, normed or random">,
     Mod_Option<"seed", "seed", "Seeds the routers; 0 by default">,
     Mod_Option<"preset", "preset",
@@ -40,9 +42,34 @@ def SetPass : Mod_Pass<"mod-set"> {
   let summary = "Changes how a routed model selects and gates";
   let description = [{
     Applies to every routed block, unless `blocks` lists some. Options that are
-    not given keep their values. See `test/Dialect/Mod/set.mlir`.
+    not given keep their values. `select=predictor` gives an untrained predictor
+    to a router that has none. See `test/Dialect/Mod/set.mlir`.
   }];
-  let options = Mod_RouteOptions;
+  let options = Mod_RouteOptions # [
+    Mod_Option<"unit", "unit", "Changes only the routes of this unit: block, attention or mlp">];
+}
+
+def RouterLossPass : Mod_Pass<"mod-router-loss"> {
+  let summary = "Adds the loss that teaches causal selection to follow top-k";
+  let description = [{
+    A token's logit is its predictor's if there is one, and else its score. The
+    output `mod.router_loss` is the binary cross-entropy of the logits against
+    membership of the top k, averaged over real tokens and then over routers.
+    `mod.confusion.<block>` counts the true positives, false positives, false
+    negatives and true negatives of logit > 0.
+    See `test/Dialect/Mod/router-loss.mlir`.
+  }];
+  let options = [
+    Mod_Option<"select", "select", "What selects meanwhile; by default what the model uses">];
+}
+
+def DropCachePass : Mod_Pass<"mod-drop-cache"> {
+  let summary = "Removes a decoder's inputs and outputs of cached keys and values";
+  let description = [{
+    The result is the model with an empty cache: it takes whole sequences, and
+    its mask covers just those. Other inputs, such as positions, stay. A model
+    without a cache is unchanged. See `test/Dialect/Mod/drop-cache.mlir`.
+  }];
 }
 
 def LoadWeightsPass : Mod_Pass<"mod-load-weights"> {
@@ -54,11 +81,23 @@ def LoadWeightsPass : Mod_Pass<"mod-load-weights"> {
   let options = [Mod_Option<"file", "file", "A safetensors file">];
 }
 
+def SaveWeightsPass : Mod_Pass<"mod-save-weights"> {
+  let summary = "Writes parameters to a safetensors file";
+  let description = [{
+    The inverse of `--mod-load-weights`. Each parameter keeps the shape and the
+    type in which it is stored. See `test/Dialect/Mod/save-weights.mlir`.
+  }];
+  let options = [
+    Mod_Option<"file", "file", "The file to write">,
+    Mod_Option<"names", "names", "Globs, separated by commas; by default every parameter">];
+}
+
 def ExposePass : Mod_Pass<"mod-expose"> {
   let summary = "Adds each routed block's rows, scores and output as outputs";
   let description = [{
     They are `mod.rows.<block>`, which is -1 past a sequence's count,
-    `mod.scores.<block>` and `mod.output.<block>`.
+    `mod.scores.<block>` and `mod.output.<block>`, and a predictor's
+    `mod.logits.<block>`.
     See `test/Dialect/Mod/expose.mlir`.
   }];
 }
@@ -67,7 +106,8 @@ def ReportPass : Mod_Pass<"mod-report"> {
   let summary = "Prints each block's FLOPs and KV bytes, dense and routed";
   let description = [{
     Counts matrix products, at two FLOPs per multiply-add, and half of the
-    attention of a causal block. A threshold is counted at its capacity.
+    attention of a causal block. Causal selection is counted at its capacity,
+    and a predictor only where it selects.
     See `test/Dialect/Mod/report.mlir`.
   }];
   let options = [

@@ -74,15 +74,18 @@ void KernelBuilder::build(RouteOp op) {
   Shape shape = getShape(op.getScores());
   auto sizes = host.getSizes({shape[0], shape[1], op.getSlots()});
   Capacity capacity = Capacity::parse(op.getCapacity());
-  auto kernel =
-      SelectOp::create(host.getBuilder(), op.getSelect(), sizes[0], sizes[1],
-                       sizes[2], buffers[0], buffers[1], capacity.numerator,
-                       capacity.denominator, op.getKeepFirst());
+  auto kernel = SelectOp::create(host.getBuilder(), op.getSelect(), sizes[0],
+                                 sizes[1], sizes[2], buffers[0], buffers[1],
+                                 capacity.numerator, capacity.denominator,
+                                 op.getKeepFirst(), op.getKeepLast());
   e.define(kernel.getToken(), shape, [&](Index i) -> Scalars {
     return {e.at(op.getScores(), i),
             op.getReal() ? e.at(op.getReal(), i)
                          : e.constant(host.getBuilder().getI1Type(), 1)};
   });
+  if (op.getEarlier())
+    e.define(kernel.getEarlier(), shape[0],
+             [&](Index i) -> Scalars { return {e.at(op.getEarlier(), i)}; });
 }
 
 void KernelBuilder::buildElementwise(Operation *op) {

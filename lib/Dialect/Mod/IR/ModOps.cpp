@@ -25,6 +25,12 @@ void ModDialect::initialize() {
 LogicalResult
 ModDialect::verifyOperationAttribute(mlir::Operation *op,
                                      mlir::NamedAttribute attribute) {
+  if (attribute.getName() == conditionAttr) {
+    if (!llvm::isa<mlir::StringAttr>(attribute.getValue()))
+      return op->emitError("expected the name of an input, got ")
+             << attribute.getValue();
+    return mlir::success();
+  }
   if (attribute.getName() != versionAttr)
     return op->emitError("unknown attribute ") << attribute.getName();
   if (mlir::getConstantIntValue(attribute.getValue()) != currentVersion)
@@ -80,13 +86,28 @@ RouteOp mod::createRoute(mlir::OpBuilder &builder, mlir::Location loc,
   return RouteOp::create(builder, loc,
                          getTensorType({batch, Dim::symbol(name)}, i64),
                          getTensorType(batch, i64), select, scores, real,
+                         /*earlier=*/Value(), /*logits=*/Value(),
                          capacity.str(), keepFirst, block);
 }
 
 SmallVector<RouteOp> mod::getRoutes(mlir::func::FuncOp model) {
-  auto routes = llvm::to_vector(model.getOps<RouteOp>());
+  llvm::StringSet<> labels;
+  SmallVector<RouteOp> routes;
+  for (RouteOp route : model.getOps<RouteOp>())
+    if (labels.insert(route.getLabel()).second)
+      routes.push_back(route);
   require(!routes.empty(), "the model has no routed blocks; use --mod-convert");
   return routes;
+}
+
+void mod::resolvePredictors(mlir::func::FuncOp model) {
+  for (RouteOp route : model.getOps<RouteOp>()) {
+    if (route.getSelect() == Selection::Predictor) {
+      route.getScoresMutable().set(route.getLogits());
+      route.setSelect(Selection::Threshold);
+    }
+    route.getLogitsMutable().clear();
+  }
 }
 
 void mod::checkSlotsStayApart(mlir::func::FuncOp model,
@@ -113,13 +134,34 @@ Dim RouteOp::getSlots() { return getDim(getRows(), 1); }
 
 Dim RouteOp::getTopKCount(const Dim &n) {
   auto [numerator, denominator] = Capacity::parse(getCapacity());
-  Dim least = std::max<int64_t>(1, getKeepFirst());
+  Dim least = std::max<int64_t>(1, getKeepFirst() + getKeepLast());
   return min(n, max(floorDiv(n * numerator, denominator), least));
 }
 
 Dim RouteOp::getBound() {
   Dim length = getDim(getScores(), 1);
   return getSelect() == Selection::TopK ? getTopKCount(length) : length;
+}
+
+std::string RouteOp::getLabel() {
+  bool isAlone =
+      llvm::none_of((*this)->getBlock()->getOps<RouteOp>(), [&](RouteOp other) {
+        return other.getBlock() == getBlock() && other.getUnit() != getUnit();
+      });
+  return isAlone ? toText(getBlock())
+                 : toText(getBlock(), ".", stringifyRoutedUnit(getUnit()));
+}
+
+/// Scatters into a constant only mark the rows, or carry a gradient.
+ScatterAddOp RouteOp::getScatter() {
+  ScatterAddOp first;
+  for (mlir::Operation *user : getRows().getUsers()) {
+    auto scatter = llvm::dyn_cast<ScatterAddOp>(user);
+    if (scatter && !getSplat(scatter.getBase()) &&
+        (!first || scatter->isBeforeInBlock(first)))
+      first = scatter;
+  }
+  return first;
 }
 
 LogicalResult RouteOp::verify() {
@@ -130,23 +172,30 @@ LogicalResult RouteOp::verify() {
   if (!slots || rows[0] != shape[0] || product(shape).uses(slots)) // C2
     return emitOpError("expected rows of shape [")
            << shape[0].str() << ", a new symbol], got " << toString(rows);
-  if (failed(verifyShape(*this, getReal(), shape, "real")) ||      // C1
-      failed(verifyShape(*this, getCounts(), shape[0], "counts"))) // C3
+  if (failed(verifyShape(*this, getReal(), shape, "real")) ||          // C1
+      failed(verifyShape(*this, getLogits(), shape, "logits")) ||      // C1
+      failed(verifyShape(*this, getEarlier(), shape[0], "earlier")) || // C3
+      failed(verifyShape(*this, getCounts(), shape[0], "counts")))     // C3
     return mlir::failure();
-  for (int64_t number : {getKeepFirst(), getBlock()})
+  for (int64_t number : {getKeepFirst(), getKeepLast(), getBlock()})
     if (number < 0 || number > INT32_MAX) // C5
-      return emitOpError("expected keep_first and block in [0, 2^31), got ")
+      return emitOpError("expected keep_first, keep_last and block in "
+                         "[0, 2^31), got ")
              << number;
+  if (getSelect() == Selection::Predictor && !getLogits()) // C6
+    return emitOpError("expected the logits of a predictor");
   return diagnose(getLoc(), [&] { Capacity::parse(getCapacity()); }); // C4
 }
 
-/// A mask that is true everywhere says nothing.
+/// A mask that is true everywhere says nothing, and nor does an empty cache.
 LogicalResult RouteOp::fold(FoldAdaptor,
                             llvm::SmallVectorImpl<mlir::OpFoldResult> &) {
-  if (!getReal() || getSplat(getReal()) != 1)
-    return mlir::failure();
-  getRealMutable().clear();
-  return mlir::success();
+  unsigned before = getNumOperands();
+  if (getReal() && getSplat(getReal()) == 1)
+    getRealMutable().clear();
+  if (getEarlier() && getSplat(getEarlier()) == 0)
+    getEarlierMutable().clear();
+  return mlir::success(getNumOperands() != before);
 }
 
 //===----------------------------------------------------------------------===//

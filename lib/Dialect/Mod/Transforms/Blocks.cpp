@@ -32,7 +32,7 @@ OpSet mod::getAncestors(mlir::ValueRange values) {
   return found;
 }
 
-static OpSet getOpsBetween(Value from, mlir::ValueRange to) {
+OpSet mod::getOpsBetween(Value from, mlir::ValueRange to) {
   OpSet ops = getDescendants(from), needed = getAncestors(to);
   ops.remove_if([&](Operation *op) { return !needed.contains(op); });
   return ops;
@@ -40,11 +40,12 @@ static OpSet getOpsBetween(Value from, mlir::ValueRange to) {
 
 OpSet TransformerBlock::getOps() const { return getOpsBetween(input, output); }
 
-RouteOp TransformerBlock::getRoute() const {
+SmallVector<RouteOp> TransformerBlock::getRoutes() const {
+  SmallVector<RouteOp> routes;
   for (Operation *op : getOps())
     if (auto scatter = llvm::dyn_cast<ScatterAddOp>(op))
-      return scatter.getRoute();
-  return {};
+      routes.push_back(scatter.getRoute());
+  return routes;
 }
 
 /// Whether `op` passes its first operand on, in another layout or type.
@@ -53,9 +54,9 @@ static bool isPassive(Operation *op) {
          (op && getMap(op->getResult(0), Fn::Cast));
 }
 
-/// The stream that a residual connection carries as `value`. A constant factor
-/// is part of the connection only if the stream forks ahead of it.
-static Value getResidualSource(Value value) {
+/// A constant factor is part of the connection only if the stream forks ahead
+/// of it.
+Value mod::getResidualSource(Value value) {
   Operation *op = value.getDefiningOp();
   if (isPassive(op) || llvm::isa_and_present<GatherOp>(op))
     return getResidualSource(op->getOperand(0));
@@ -96,8 +97,7 @@ static Value findFork(AttentionOp attention) {
   return {};
 }
 
-/// The values that every path from `from` to `to` goes through, in order.
-static SmallVector<Value> findCuts(Value from, mlir::ValueRange to) {
+SmallVector<Value> mod::findCuts(Value from, mlir::ValueRange to) {
   OpSet ops = getOpsBetween(from, to);
   auto countUses = [&](Value value) {
     return llvm::count_if(value.getUsers(),
@@ -117,26 +117,51 @@ static SmallVector<Value> findCuts(Value from, mlir::ValueRange to) {
   return cuts;
 }
 
+/// Whether the unit whose updates `scatter` adds is post-norm.
+static bool endsWithNorm(ScatterAddOp scatter) {
+  MapOp update = getMap(getResidualSource(scatter.getUpdates()), Fn::Sub);
+  return update &&
+         getResidualSource(update.getInputs()[0]).getDefiningOp<NormOp>();
+}
+
 /// How many of `cuts` lie in a block that has no neighbour to go by: those up
-/// to its second residual addition, and that one's norm if the first has one.
+/// to its first residual sublayer without attention, and that one's norm if the
+/// first has one.
 static size_t countCutsAlone(Value input, ArrayRef<Value> cuts) {
-  bool isPreNorm = llvm::any_of(input.getUsers(), llvm::IsaPred<NormOp>);
   auto isNorm = [&](size_t i) {
     return i < cuts.size() && cuts[i].getDefiningOp<NormOp>();
   };
   auto isResidual = [&](size_t i) {
-    MapOp sum = i < cuts.size() ? getMap(cuts[i], Fn::Add) : MapOp();
-    return sum && llvm::any_of(sum.getInputs(), [&](Value operand) {
-             return getResidualSource(operand) == cuts[i - 1] &&
-                    !cuts[i - 1].hasOneUse();
-           });
+    if (i >= cuts.size())
+      return false;
+    if (cuts[i].getDefiningOp<ScatterAddOp>())
+      return true;
+    MapOp sum = getMap(cuts[i], Fn::Add);
+    if (!sum)
+      return false;
+    OpSet inside = getDescendants(cuts[i - 1]);
+    for (int side = 0; side < 2; ++side)
+      if (getResidualSource(sum.getInputs()[side]) == cuts[i - 1] &&
+          inside.contains(sum.getInputs()[1 - side].getDefiningOp()))
+        return true;
+    return false;
   };
-  if (isNorm(1) && isResidual(2))
-    return isNorm(3) ? 4 : 3;
+  auto first = cuts[0].getDefiningOp<ScatterAddOp>();
+  if (first && first.getRoute().getUnit() != RoutedUnit::Attention)
+    return 1;
   // Without a second sublayer, a norm is the block's unless one came first.
-  if (isNorm(1) && !isPreNorm)
-    return 2;
-  return isResidual(1) ? 2 : 1;
+  bool isPreNorm = llvm::any_of(input.getUsers(), llvm::IsaPred<NormOp>);
+  bool isPostNorm =
+      first ? endsWithNorm(first) : isNorm(1) && (isResidual(2) || !isPreNorm);
+  size_t count = 1 + (isPostNorm && !first);
+  for (bool attends = true; attends && isResidual(count);) {
+    if (cuts[count].getDefiningOp<ScatterAddOp>())
+      return count + 1;
+    attends = llvm::any_of(getOpsBetween(cuts[count - 1], cuts[count]),
+                           llvm::IsaPred<AttentionOp>);
+    count += isPostNorm && isNorm(count + 1) ? 2 : 1;
+  }
+  return count;
 }
 
 /// The end of a block that no other follows.
@@ -149,11 +174,12 @@ static Value findLastOutput(const TransformerBlock &block,
   SmallVector<Value> cuts = findCuts(block.input, outputs);
   if (cuts.empty())
     return {};
-  size_t count = previous && !previous->getRoute()
-                     ? findCuts(previous->input, previous->output).size()
-                     : countCutsAlone(block.input, cuts);
-  if (cuts[0].getDefiningOp<ScatterAddOp>())
-    count = 1;
+  bool isAlike = previous && previous->getRoutes().empty() &&
+                 llvm::none_of(cuts, [](Value cut) {
+                   return cut.getDefiningOp<ScatterAddOp>();
+                 });
+  size_t count = isAlike ? findCuts(previous->input, previous->output).size()
+                         : countCutsAlone(block.input, cuts);
   Value end = cuts[std::clamp<size_t>(count, 1, cuts.size()) - 1];
   while (end.getType() != block.input.getType() && end.hasOneUse() &&
          end.user_begin()->getNumResults() && isPassive(*end.user_begin()))

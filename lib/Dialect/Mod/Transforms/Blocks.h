@@ -18,12 +18,20 @@ struct TransformerBlock {
 
   /// The ops on the paths from the input to the output, in order.
   OpSet getOps() const;
-  /// Null unless the block is routed.
-  RouteOp getRoute() const;
+  /// One for each routed unit, in order.
+  SmallVector<RouteOp> getRoutes() const;
 };
 
 /// Finds blocks by dataflow alone. Throws if there are none.
 SmallVector<TransformerBlock> findBlocks(mlir::func::FuncOp model);
+
+/// The ops on the paths from `from` to `to`, in order.
+OpSet getOpsBetween(mlir::Value from, mlir::ValueRange to);
+/// The values that every path from `from` to `to` goes through, in order, less
+/// those that are only views or casts.
+SmallVector<mlir::Value> findCuts(mlir::Value from, mlir::ValueRange to);
+/// The stream that a residual connection carries as `value`.
+mlir::Value getResidualSource(mlir::Value value);
 
 /// The ops that use `value`, directly or not, in order.
 OpSet getDescendants(mlir::Value value);

@@ -3,8 +3,9 @@
 #include "RoutedClone.h"
 #include "Router.h"
 #include "SplitProjections.h"
+#include "Units.h"
+#include "mod/Dialect/Mod/Cache.h"
 #include "mod/Dialect/Mod/Passes.h"
-#include "mod/Dialect/NN/Model.h"
 
 namespace mod {
 #define GEN_PASS_DEF_CONVERTPASS
@@ -17,79 +18,151 @@ using mlir::Operation;
 using mlir::Value;
 
 namespace {
+/// What to route in one block.
+struct Wanted {
+  SmallVector<RoutedUnit, 2> kinds;
+  SmallVector<Capacity, 2> capacities;
+};
+
 struct Settings {
   Selection select;
-  int64_t keepFirst;
+  int64_t keepFirst, keepLast;
   Gate gate;
   Keys keys;
   Router router;
-  int64_t seed;
+  int64_t seed, blockCount;
+  std::map<int64_t, Wanted> blocks;
 };
 } // namespace
 
-/// The ops of a block that still run on every token.
-static OpSet getDenseOps(const TransformerBlock &block, const OpSet &ops,
-                         Keys keys) {
+/// The ops up to a unit's output that still run on every token.
+static OpSet getDenseOps(const TransformerBlock &block, const Unit &unit,
+                         const OpSet &ops, Keys keys) {
+  SmallVector<Value> needed = {unit.base};
+  if (unit.kind == RoutedUnit::Mlp)
+    return getAncestors(needed);
   for (Operation *op : ops)
     require(!llvm::isa<AttentionOp>(op) || op == block.attention ||
                 keys == Keys::Routed ||
                 !ops.contains(op->getOperand(1).getDefiningOp()),
             describe(op), " needs the keys of skipped tokens; use keys=routed");
-  OpSet dense;
   if (keys == Keys::All)
-    dense = getAncestors(block.attention->getOperands().slice(1, 2));
-  return dense;
+    llvm::append_range(needed, block.attention->getOperands().slice(1, 2));
+  // An MLP beside the attention can share its norm.
+  for (Operation *op : block.getOps())
+    for (Value operand : op->getOperands())
+      if (!ops.contains(op) && operand != unit.output &&
+          ops.contains(operand.getDefiningOp()))
+        needed.push_back(operand);
+  return getAncestors(needed);
 }
 
-/// Throws if something outside the block reads a value that routing leaves
-/// uncomputed for skipped tokens, as the cache outputs of a decoder do.
-static void checkEscapes(const TransformerBlock &block, const OpSet &ops,
-                         const OpSet &dense) {
+/// Throws if something outside the unit reads a value that routing leaves
+/// uncomputed for skipped tokens.
+static void checkEscapes(const TransformerBlock &block, const Unit &unit,
+                         const OpSet &ops, const OpSet &dense, Keys keys) {
   OpSet ahead = getAncestors(block.attention->getOperands());
   for (Operation *op : ops) {
-    if (dense.contains(op) || op == block.output.getDefiningOp())
+    if (dense.contains(op) || op == unit.output.getDefiningOp())
       continue;
     for (Operation *user : op->getUsers())
       require(ops.contains(user), "the result of ", describe(op),
               " is used outside it",
-              dense.empty() && ahead.contains(op) ? "; use keys=all" : "");
+              keys == Keys::Routed && ahead.contains(op) ? "; use keys=all"
+                                                         : "");
   }
 }
 
-static void route(const TransformerBlock &block, int64_t number,
-                  Capacity capacity, const Settings &settings) {
-  OpSet ops = block.getOps();
-  OpSet dense = getDenseOps(block, ops, settings.keys);
-  TokenLayouts layouts(block, ops);
-  const TokenLayout &layout = layouts.get(block.input);
-  require(block.output.getType() == block.input.getType() &&
-              layouts.get(block.output) == layout,
-          "its output is not laid out as its input is");
-  checkEscapes(block, ops, dense);
+/// `value` as B x S x D. A static batch of 1 leaves its own axis among each
+/// token's.
+static Value toRows(Builder &b, Value value) {
+  return b.reshapeAxes(value, 2, getRank(value), getDim(value, -1));
+}
 
-  mlir::OpBuilder builder(block.output.getDefiningOp());
-  Builder b(builder, mlir::NameLoc::get(
-                         builder.getStringAttr(toText(routerPrefix, number))));
-  // A static batch of 1 leaves its own axis among each token's.
-  auto toRows = [&](Value tokens) {
-    return b.reshapeAxes(tokens, 2, getRank(tokens), getDim(tokens, -1));
+/// Whether a tensor holds nothing but one vector per token, on its last axis.
+static bool holdsRows(Value value, const TokenLayout &layout,
+                      const Dim &width) {
+  return !layout.isOn(getRank(value) - 1) && getDim(value, -1) == width &&
+         product(layout.getTokenShape(getShape(value))) == width;
+}
+
+/// The inverse of `toTokenMajor`, for a tensor `like` that holds rows.
+static Value fromRows(Builder &b, Value rows, Value like,
+                      const TokenLayout &layout) {
+  bool isTokenOuter = layout.token.axis == layout.batch.axis
+                          ? layout.token.stride != 1
+                          : layout.token.axis < layout.batch.axis;
+  return b.reshape(isTokenOuter ? b.swapAxes(rows, 0, 1) : rows,
+                   getShape(like));
+}
+
+static RouteOp route(const TransformerBlock &block, const Unit &unit,
+                     const RouterId &id, Capacity capacity,
+                     const Settings &settings) {
+  OpSet ops = getOpsBetween(block.input, unit.output);
+  OpSet dense = getDenseOps(block, unit, ops, settings.keys);
+  TokenLayouts layouts(block, ops);
+  for (Value value : {unit.base, unit.output})
+    require(holdsRows(value, layouts.get(value), getDim(block.input, -1)),
+            "its output is not laid out as its input is");
+  checkEscapes(block, unit, ops, dense, settings.keys);
+
+  mlir::OpBuilder builder(unit.output.getDefiningOp());
+  Builder b(builder, mlir::NameLoc::get(builder.getStringAttr(
+                         toText(routerPrefix, id.label))));
+  auto getRows = [&](Value value) {
+    return toRows(b,
+                  toTokenMajor(b, value, getShape(value), layouts.get(value)));
   };
-  Value x = toRows(toTokenMajor(b, block.input, getShape(block.input), layout));
-  Value scores = buildScores(b, x, settings.router, number, settings.seed);
-  Value real = buildRealTokens(b, block.attention, layout.batch.size);
-  RouteOp route = createRoute(builder, b.loc, settings.select, scores, real,
-                              capacity, settings.keepFirst, number);
+  mlir::Type element = getElement(unit.output);
+  Value x = getRows(unit.input);
+  Value base =
+      b.cast(unit.base == unit.input ? x : getRows(unit.base), element);
+  Value scores = buildScores(b, x, settings.router, id);
+  Value real = buildRealTokens(b, block.attention, getDim(x, 0));
+  Value earlier = buildEarlierTokens(b, block.attention, getDim(x, 0));
+  RouteOp route = createRoute(builder, b.loc, Selection::TopK, scores, real,
+                              capacity, settings.keepFirst, id.block);
+  route.setKeepLast(settings.keepLast);
+  route.setUnit(unit.kind);
+  if (earlier)
+    route.getEarlierMutable().assign(earlier);
   Value gates = buildGates(b, route, settings.gate);
 
   RoutedClone clone(builder, layouts, route, settings.keys, dense);
-  Value before = clone.get(block.input);
-  Value updates = toRows(b.sub(clone.get(block.output), before));
-  Value y = ScatterAddOp::create(builder, b.loc, x.getType(), updates, x,
+  Value before = b.cast(toRows(b, clone.get(unit.base)), element);
+  Value updates = b.sub(toRows(b, clone.get(unit.output)), before);
+  Value y = ScatterAddOp::create(builder, b.loc, base.getType(), updates, base,
                                  route.getRows(), gates);
-  if (layout.token.axis < layout.batch.axis)
-    y = b.swapAxes(y, 0, 1);
-  Value output = block.output;
-  output.replaceAllUsesWith(b.reshape(y, getShape(output)));
+  Value output = unit.output;
+  output.replaceAllUsesWith(fromRows(b, y, output, layouts.get(output)));
+  return route;
+}
+
+static void routeBlock(mlir::func::FuncOp model, TransformerBlock block,
+                       int64_t number, const Wanted &wanted,
+                       const Settings &settings) {
+  const auto &[kinds, capacities] = wanted;
+  require(block.getRoutes().empty(), "it is routed already; use --mod-set");
+  if (settings.keys == Keys::All && kinds[0] != RoutedUnit::Mlp)
+    splitProjections(block);
+  SmallVector<Unit> units = findUnits(block, kinds);
+  SmallVector<RouteOp> routes;
+  // Last first, since routing a unit replaces its output.
+  for (auto [unit, capacity] : llvm::reverse(llvm::zip(units, capacities))) {
+    removeDeadOps(model);
+    std::string label =
+        units.size() == 1 ? toText(number)
+                          : toText(number, ".", stringifyRoutedUnit(unit.kind));
+    routes.push_back(route(block, unit,
+                           {label, number, unit.kind, settings.seed}, capacity,
+                           settings));
+    if (unit.output == block.output)
+      block.output = routes.back().getScatter();
+  }
+  for (RouteOp route : routes)
+    setSelection(route, settings.select, settings.seed);
+  removeDeadOps(model);
 }
 
 /// Passes each block's input through an identity, so that no fold reaches from
@@ -108,58 +181,77 @@ pinInputs(llvm::MutableArrayRef<TransformerBlock> blocks) {
   return pins;
 }
 
+static void routeBlocks(mlir::func::FuncOp model, const Settings &settings) {
+  removeRedundancy(model);
+  SmallVector<TransformerBlock> found = findBlocks(model);
+  require(int64_t(found.size()) == settings.blockCount,
+          "the two graphs of the merged decoder have ", settings.blockCount,
+          " and ", found.size(), " blocks");
+  auto pins = pinInputs(found);
+  // Last first, since routing a block replaces its output.
+  for (const auto &[number, units] : llvm::reverse(settings.blocks)) {
+    try {
+      routeBlock(model, found[number], number, units, settings);
+    } catch (const Error &error) {
+      fail("cannot route block ", number, ": ", error.what());
+    }
+  }
+  for (mlir::UnrealizedConversionCastOp pin : pins)
+    pin.replaceAllUsesWith(pin.getInputs());
+  removeRedundancy(model);
+}
+
 namespace {
 struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
   using ModelPass::ModelPass;
 
-  void run(mlir::func::FuncOp model) override {
+  Settings readOptions(mlir::func::FuncOp model) const {
     bool paper =
         preset.hasValue() && OptionText(preset).asChoice({"paper"}) == 0;
-    OptionText(unit, "block").asChoice({"block"});
     Settings settings{OptionText(select, "topk").asSelection(),
                       OptionText(keepFirst, paper ? "0" : "1").asInteger(0),
+                      OptionText(keepLast, "0").asInteger(0),
                       OptionText(gate, paper ? "raw" : "one").asGate(),
                       Keys(OptionText(keys, paper ? "routed" : "all")
                                .asChoice({"routed", "all"})),
                       Router(OptionText(router, paper ? "linear" : "normed")
                                  .asChoice({"linear", "normed", "random"})),
-                      OptionText(seed, "0").asInteger(0)};
-
-    removeRedundancy(model);
-    SmallVector<TransformerBlock> found = findBlocks(model);
+                      OptionText(seed, "0").asInteger(0),
+                      int64_t(findBlocks(model).size())};
     SmallVector<int64_t> listed =
         OptionText(blocks, "odd")
-            .asBlocks(llvm::to_vector(llvm::seq<int64_t>(found.size())));
+            .asBlocks(llvm::to_vector(llvm::seq(settings.blockCount)));
+    auto units = OptionText(unit, "block").asUnits(listed.size());
     SmallVector<Capacity> capacities =
         OptionText(capacity, paper ? "0.125" : "0.5")
-            .asCapacities(listed.size());
-
-    auto pins = pinInputs(found);
-    // Last first, since routing a block replaces its output.
-    for (int64_t number : llvm::reverse(llvm::seq<int64_t>(found.size()))) {
-      int64_t *entry = llvm::find(listed, number);
-      if (entry == listed.end())
-        continue;
-      try {
-        require(!found[number].getRoute(),
-                "it is routed already; use --mod-set");
-        if (settings.keys == Keys::All) {
-          splitProjections(found[number]);
-          removeDeadOps(model);
-        }
-        route(found[number], number, capacities[entry - listed.begin()],
-              settings);
-      } catch (const Error &error) {
-        fail("cannot route block ", number, ": ", error.what());
-      }
-      removeDeadOps(model);
+            .asCapacities(llvm::map_to_vector(
+                units, [](const auto &kinds) { return kinds.size(); }));
+    const Capacity *next = capacities.begin();
+    for (auto [number, kinds] : llvm::zip(listed, units)) {
+      settings.blocks[number] = {kinds, {next, next + kinds.size()}};
+      next += kinds.size();
     }
-    for (mlir::UnrealizedConversionCastOp pin : pins)
-      pin.replaceAllUsesWith(pin.getInputs());
+    return settings;
+  }
+
+  void run(mlir::func::FuncOp model) override {
     removeRedundancy(model);
+    Settings settings = readOptions(model);
+    bool skipsKeys = settings.keys == Keys::Routed &&
+                     llvm::any_of(settings.blocks, [](const auto &block) {
+                       return block.second.kinds[0] != RoutedUnit::Mlp;
+                     });
+    if (skipsKeys && dropCache(model))
+      mlir::emitWarning(getOperation().getLoc())
+          << "dropped the inputs and outputs of the cache, which under "
+             "keys=routed has no entry for a skipped token; generate with "
+             "mod-compile --decode, or keep them with keys=all";
+    for (mlir::func::FuncOp branch : getBranches(model))
+      routeBlocks(branch, settings);
     if (settings.router != Router::Random)
       mlir::emitRemark(getOperation().getLoc())
-          << "routed " << listed.size() << " of " << found.size()
+          << "routed " << settings.blocks.size() << " of "
+          << settings.blockCount
           << " blocks; the new routers are untrained, so train them or load "
              "trained ones with --mod-load-weights";
   }

@@ -1,5 +1,6 @@
 //===- Expose.cpp - Routing decisions as outputs --------------------------===//
 
+#include "mod/Dialect/Mod/Cache.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 
@@ -12,8 +13,8 @@ using namespace mod;
 using namespace mod::nn;
 
 namespace {
-struct Expose final : ModelPass<mod::impl::ExposePassBase<Expose>> {
-  void run(mlir::func::FuncOp model) override {
+struct Expose final : BranchPass<mod::impl::ExposePassBase<Expose>> {
+  void runOnBranch(mlir::func::FuncOp model) override {
     llvm::StringSet<> names;
     for (unsigned i = 0; i < model.getNumResults(); ++i)
       names.insert(getOutputName(model, i));
@@ -21,7 +22,7 @@ struct Expose final : ModelPass<mod::impl::ExposePassBase<Expose>> {
     mlir::OpBuilder builder(model.front().getTerminator());
     for (RouteOp route : getRoutes(model)) {
       auto expose = [&](StringRef what, mlir::Value value) {
-        std::string name = toText("mod.", what, ".", route.getBlock());
+        std::string name = toText("mod.", what, ".", route.getLabel());
         if (names.insert(name).second)
           addOutput(model, name, value);
       };
@@ -30,9 +31,10 @@ struct Expose final : ModelPass<mod::impl::ExposePassBase<Expose>> {
           b.less(b.iota(route.getSlots()), b.unsqueeze(route.getCounts(), 1));
       expose("rows", b.select(used, route.getRows(), -1));
       expose("scores", route.getScores());
-      for (mlir::Operation *user : route.getRows().getUsers())
-        if (auto scatter = llvm::dyn_cast<ScatterAddOp>(user))
-          expose("output", scatter);
+      if (route.getLogits())
+        expose("logits", route.getLogits());
+      if (ScatterAddOp scatter = route.getScatter())
+        expose("output", scatter);
     }
     removeRedundancy(model);
   }

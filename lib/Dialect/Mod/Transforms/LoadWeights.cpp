@@ -32,8 +32,8 @@ struct LoadWeights final
   void run(mlir::func::FuncOp model) override {
     require(!file.empty(), "option 'file': expected a safetensors file");
     llvm::StringMap<WeightOp> weights;
-    for (WeightOp weight : model.getOps<WeightOp>())
-      weights[weight.getName()] = weight;
+    getOperation().walk(
+        [&](WeightOp weight) { weights[weight.getName()] = weight; });
 
     NamedTensors tensors = readSafetensors(file);
     require(!tensors.empty(), file, " holds no tensors");

@@ -43,17 +43,40 @@ SmallVector<int64_t> OptionText::asBlocks(ArrayRef<int64_t> available) const {
   return blocks;
 }
 
-SmallVector<Capacity> OptionText::asCapacities(size_t count) const {
-  SmallVector<Capacity> capacities;
+SmallVector<SmallVector<RoutedUnit, 2>>
+OptionText::asUnits(size_t count) const {
+  SmallVector<SmallVector<RoutedUnit, 2>> units;
+  for (StringRef word : llvm::split(text, ',')) {
+    size_t choice = OptionText(name, word.trim())
+                        .asChoice({"block", "attention", "mlp", "both"});
+    if (word.trim() == "both")
+      units.push_back({RoutedUnit::Attention, RoutedUnit::Mlp});
+    else
+      units.push_back({RoutedUnit(choice)});
+  }
+  if (units.size() == 1)
+    units.resize(count, units[0]);
+  if (units.size() != count)
+    reject("expected one value or ", count, ", got ", units.size());
+  return units;
+}
+
+SmallVector<Capacity> OptionText::asCapacities(ArrayRef<size_t> units) const {
+  SmallVector<Capacity> given, capacities;
   try {
     for (StringRef word : llvm::split(text, ','))
-      capacities.push_back(Capacity::parse(word.trim()));
+      given.push_back(Capacity::parse(word.trim()));
   } catch (const Error &error) {
     reject(error.what());
   }
-  if (capacities.size() == 1)
-    return SmallVector<Capacity>(count, capacities[0]);
-  if (capacities.size() != count)
-    reject("expected one value or ", count, ", got ", capacities.size());
+  size_t total = llvm::sum_of(units);
+  if (given.size() == total)
+    return given;
+  if (given.size() != 1 && given.size() != units.size())
+    reject("expected one value or ", units.size(),
+           total == units.size() ? "" : toText(" or ", total), ", got ",
+           given.size());
+  for (auto [i, count] : llvm::enumerate(units))
+    capacities.append(count, given[i % given.size()]);
   return capacities;
 }

@@ -24,15 +24,19 @@ public:
   size_t asChoice(ArrayRef<StringRef> words) const;
   int64_t asInteger(int64_t least) const;
   Selection asSelection() const {
-    return Selection(asChoice({"topk", "threshold"}));
+    return Selection(asChoice({"topk", "threshold", "predictor"}));
   }
   Gate asGate() const { return Gate(asChoice({"raw", "sigmoid", "one"})); }
   /// Some of `available`, in the order given.
   SmallVector<int64_t> asBlocks(ArrayRef<int64_t> available) const;
-  /// One for each of `count` blocks.
-  SmallVector<Capacity> asCapacities(size_t count) const;
+  /// The units to route in each of `count` blocks, in their order there.
+  SmallVector<SmallVector<RoutedUnit, 2>> asUnits(size_t count) const;
+  /// One for each unit, of blocks that have `units[i]` of them.
+  SmallVector<Capacity> asCapacities(ArrayRef<size_t> units) const;
 
 private:
+  OptionText(StringRef name, StringRef text) : name(name), text(text) {}
+
   template <typename... Parts>
   [[noreturn]] void reject(const Parts &...parts) const {
     fail("option '", name, "': ", parts...);

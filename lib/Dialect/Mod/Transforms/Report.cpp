@@ -22,8 +22,11 @@ struct Cost {
 };
 
 struct Row {
-  std::string name, select = "-", capacity = "-", keys = "-";
+  std::string name, keys = "-";
+  /// Each route, and how many tokens it takes.
+  SmallVector<std::pair<RouteOp, int64_t>> routes;
   bool causal = false;
+  /// Those of the first routed unit.
   int64_t tokens = 0;
   Cost dense, routed;
 };
@@ -79,34 +82,66 @@ static Cost measure(const OpSet &ops, const Sizes &sizes, bool causal) {
   return cost;
 }
 
+/// The ops that compute `value`, which is a route's operand, from the stream.
+static OpSet getRouterOps(RouteOp route, mlir::Value value) {
+  OpSet ops = getAncestors(value);
+  if (ScatterAddOp scatter = route.getScatter())
+    ops.set_subtract(getAncestors(scatter.getBase()));
+  return ops;
+}
+
 static Row measure(const TransformerBlock &block, Sizes sizes) {
   AttentionOp attention = block.attention;
-  OpSet ops = block.getOps();
+  OpSet ops = block.getOps(), routers;
   Row row;
-  RouteOp route = block.getRoute();
-  if (route)
-    sizes.values[route.getSlots().getSymbol()] =
-        sizes(getDim(route.getScores(), 1));
-  row.causal = looksCausal(attention, sizes);
-  if (!route) {
-    row.tokens = sizes(getDim(attention, 1));
-    row.dense = row.routed = measure(ops, sizes, row.causal);
-    return row;
+  Sizes routed = sizes;
+  for (RouteOp route : block.getRoutes()) {
+    int64_t length = sizes(getDim(route.getScores(), 1));
+    int64_t tokens = sizes(route.getTopKCount(length));
+    sizes.values[route.getSlots().getSymbol()] = length;
+    routed.values[route.getSlots().getSymbol()] = tokens;
+    row.routes.emplace_back(route, tokens);
+    if (route.getUnit() != RoutedUnit::Mlp)
+      row.keys =
+          getDim(attention.getKey(), 1) == route.getSlots() ? "routed" : "all";
+    routers.set_union(getRouterOps(route, route.getScores()));
+    if (route.getSelect() == Selection::Predictor)
+      routers.set_union(getRouterOps(route, route.getLogits()));
+    else if (route.getLogits())
+      ops.set_subtract(getRouterOps(route, route.getLogits()));
   }
-  int64_t length = sizes(getDim(route.getScores(), 1));
-  row.select = stringifySelection(route.getSelect());
-  row.capacity = route.getCapacity();
-  row.keys =
-      getDim(attention.getKey(), 1) == route.getSlots() ? "routed" : "all";
-  row.tokens = sizes(route.getTopKCount(length));
-  sizes.values[route.getSlots().getSymbol()] = row.tokens;
-  row.routed = measure(ops, sizes, row.causal);
+  row.causal = looksCausal(attention, sizes);
+  row.tokens =
+      row.routes.empty() ? sizes(getDim(attention, 1)) : row.routes[0].second;
+  row.routed = measure(ops, routed, row.causal);
 
   // The dense block takes every token, and has no router.
-  ops.set_subtract(getAncestors(route.getScores()));
-  sizes.values[route.getSlots().getSymbol()] = length;
+  ops.set_subtract(routers);
   row.dense = measure(ops, sizes, row.causal);
   return row;
+}
+
+static StringRef getUnitName(const Row &row) {
+  if (row.routes.size() != 1)
+    return row.routes.empty() ? "-" : "both";
+  RouteOp route = row.routes[0].first;
+  return stringifyRoutedUnit(route.getUnit());
+}
+
+/// What `read` gives for each of the row's routes, without repeats.
+static std::string list(const Row &row, function_ref<StringRef(RouteOp)> read) {
+  llvm::SmallSetVector<StringRef, 2> words;
+  for (auto [route, tokens] : row.routes)
+    words.insert(read(route));
+  return words.empty() ? "-" : llvm::join(words, ",");
+}
+
+static std::string listSelections(const Row &row) {
+  return list(row, [](RouteOp r) { return stringifySelection(r.getSelect()); });
+}
+
+static std::string listCapacities(const Row &row) {
+  return list(row, [](RouteOp route) { return route.getCapacity(); });
 }
 
 static double getRatio(const Row &row) {
@@ -122,6 +157,17 @@ static json::Object toJson(const Row &row) {
                       {"routed_kv_bytes", row.routed.kvBytes}};
 }
 
+static json::Object toJson(RouteOp route, int64_t tokens) {
+  return json::Object{{"name", route.getLabel()},
+                      {"unit", stringifyRoutedUnit(route.getUnit())},
+                      {"select", stringifySelection(route.getSelect())},
+                      {"capacity", route.getCapacity()},
+                      {"keep_first", route.getKeepFirst()},
+                      {"keep_last", route.getKeepLast()},
+                      {"predictor", bool(route.getLogits())},
+                      {"tokens", tokens}};
+}
+
 static void printJson(ArrayRef<Row> rows, const Row &total, int64_t batch,
                       int64_t length) {
   json::Array blocks;
@@ -130,11 +176,16 @@ static void printJson(ArrayRef<Row> rows, const Row &total, int64_t batch,
     block["block"] = number;
     block["causal"] = row.causal;
     block["tokens"] = row.tokens;
-    block["routed"] = row.select != "-";
-    if (row.select != "-") {
-      block["select"] = row.select;
-      block["capacity"] = row.capacity;
-      block["keys"] = row.keys;
+    block["routed"] = !row.routes.empty();
+    if (!row.routes.empty()) {
+      block["select"] = listSelections(row);
+      block["capacity"] = listCapacities(row);
+      block["keys"] = row.keys == "-" ? "all" : row.keys;
+      block["unit"] = getUnitName(row);
+      json::Array routers;
+      for (auto [route, tokens] : row.routes)
+        routers.push_back(toJson(route, tokens));
+      block["routers"] = std::move(routers);
     }
     blocks.push_back(std::move(block));
   }
@@ -151,14 +202,15 @@ static void printTable(ArrayRef<Row> rows, const Row &total, int64_t batch,
   llvm::raw_ostream &os = llvm::outs();
   os << rows.size() << " blocks, on " << batch << " x " << length << " tokens\n"
      << "block  select     capacity  keys    tokens  dense MFLOP  routed MFLOP"
-        "  dense KV KiB  routed KV KiB\n";
+        "  dense KV KiB  routed KV KiB  unit\n";
   for (const Row &row : llvm::concat<const Row>(rows, ArrayRef(total)))
     os << llvm::formatv(
         "{0,5}  {1,-9}  {2,-8}  {3,-6}  {4,6}  {5,11:F1}  {6,12:F1}  {7,12:F1} "
-        " {8,13:F1}\n",
-        row.name, row.select, row.capacity, row.keys, row.tokens,
-        double(row.dense.flops) / 1e6, double(row.routed.flops) / 1e6,
-        double(row.dense.kvBytes) / 1024, double(row.routed.kvBytes) / 1024);
+        " {8,13:F1}  {9}\n",
+        row.name, listSelections(row), listCapacities(row), row.keys,
+        row.tokens, double(row.dense.flops) / 1e6,
+        double(row.routed.flops) / 1e6, double(row.dense.kvBytes) / 1024,
+        double(row.routed.kvBytes) / 1024, getUnitName(row));
   os << llvm::formatv("FLOP ratio, dense over routed: {0:F2}\n",
                       getRatio(total));
 }
@@ -181,9 +233,9 @@ struct Report final : ModelPass<mod::impl::ReportPassBase<Report>> {
     int64_t wantedBatch = OptionText(batch, "1").asInteger(1);
     int64_t wantedLength = OptionText(sequence, "1024").asInteger(1);
     SmallVector<TransformerBlock> blocks = findBlocks(model);
-    RouteOp first = blocks[0].getRoute();
-    Shape tokens =
-        getShape(first ? first.getScores() : blocks[0].attention.getQuery());
+    SmallVector<RouteOp> first = blocks[0].getRoutes();
+    Shape tokens = getShape(first.empty() ? blocks[0].attention.getQuery()
+                                          : first[0].getScores());
 
     // A length that is not a symbol, as an image's is not, follows its symbols.
     Sizes sizes;

@@ -162,8 +162,9 @@ Value RoutedClone::clone(Builder &b, AttentionOp op) {
     masks.push_back(b.less(b.iota(route.getSlots()), counts));
   }
   double softcap = op.getSoftcap() ? op.getSoftcap()->convertToDouble() : 0;
-  Value result =
-      b.attention(q, k, v, masks, op.getScale().convertToDouble(), softcap);
+  double dropout = op.getDropout() ? op.getDropout()->convertToDouble() : 0;
+  Value result = b.attention(q, k, v, masks, op.getScale().convertToDouble(),
+                             softcap, dropout);
   return b.reshape(result, getClonedShape(op));
 }
 
@@ -219,8 +220,11 @@ Value RoutedClone::get(Value value) {
     return layouts.isInside(operand);
   });
   Builder b(builder, isInput ? route.getLoc() : op->getLoc());
-  Value rows = isInput || dense.contains(op)
-                   ? gather(b, toTokenMajor(b, value, getShape(value), layout))
-                   : clone(b, op);
+  Value rows =
+      isInput || dense.contains(op)
+          ? GatherOp::create(builder, b.loc,
+                             toTokenMajor(b, value, getShape(value), layout),
+                             route.getRows())
+          : clone(b, op);
   return clones[value] = rows;
 }

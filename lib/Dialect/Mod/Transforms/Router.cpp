@@ -14,17 +14,36 @@ using mlir::Value;
 static constexpr double twoPi = 2 * std::numbers::pi;
 static constexpr double rmsEpsilon = 1e-6;
 
-/// N(0, 1/width), by Box and Muller: the standard's distributions differ from
-/// one library to the next, though its engines do not.
-static HostTensor drawWeights(std::mt19937_64 &engine, int64_t width) {
+static std::mt19937_64 makeEngine(const RouterId &id, bool isPredictor) {
+  SmallVector<int64_t> words = {id.seed, id.block};
+  if (id.unit == RoutedUnit::Mlp || isPredictor)
+    words.append({int64_t(id.unit), isPredictor});
+  std::seed_seq seeds(words.begin(), words.end());
+  return std::mt19937_64(seeds);
+}
+
+/// N(0, 1/shape[0]), by Box and Muller: the standard's distributions differ
+/// from one library to the next, though its engines do not.
+static HostTensor drawWeights(std::mt19937_64 &engine,
+                              ArrayRef<int64_t> shape) {
   auto uniform = [&] { return (double(engine() >> 11) + 0.5) * 0x1p-53; };
-  std::string bytes(width * sizeof(float), 0);
-  for (int64_t i = 0; i < width; ++i) {
-    double radius = std::sqrt(-2 * std::log(uniform()) / double(width));
-    storeFloat(DType::F32, &bytes[i * sizeof(float)],
-               radius * std::cos(twoPi * uniform()));
+  std::string bytes(HostTensor::getByteSize(DType::F32, shape), 0);
+  for (size_t i = 0; i < bytes.size(); i += sizeof(float)) {
+    double radius = std::sqrt(-2 * std::log(uniform()) / double(shape[0]));
+    storeFloat(DType::F32, &bytes[i], radius * std::cos(twoPi * uniform()));
   }
-  return {DType::F32, width, std::move(bytes)};
+  return {DType::F32, shape, std::move(bytes)};
+}
+
+static HostTensor makeZeros(int64_t count) {
+  return {DType::F32, count, std::string(count * sizeof(float), 0)};
+}
+
+static int64_t getWidth(Value x) {
+  std::optional<int64_t> width = getDim(x, 2).getConstant();
+  if (!width)
+    fail("expected a static width, got ", getDim(x, 2));
+  return *width;
 }
 
 /// Gaussian scores from a hash of the sequence and the position. It is made of
@@ -47,19 +66,14 @@ static Value buildRandomScores(Builder &b, Value x, std::mt19937_64 &engine) {
   return b.mul(radius, b.map(Fn::Cos, b.mul(uniform(), twoPi)));
 }
 
-Value mod::buildScores(Builder &b, Value x, Router router, int64_t block,
-                       int64_t seed) {
-  std::seed_seq seeds{seed, block};
-  std::mt19937_64 engine(seeds);
+Value mod::buildScores(Builder &b, Value x, Router router, const RouterId &id) {
+  std::mt19937_64 engine = makeEngine(id, /*isPredictor=*/false);
   if (router == Router::Random)
     return buildRandomScores(b, x, engine);
 
-  std::optional<int64_t> width = getDim(x, 2).getConstant();
-  require(width.has_value(), "expected a static width, got ", getDim(x, 2));
-  std::string name = toText(routerPrefix, block);
-  Value weight = b.weight(name + ".weight", drawWeights(engine, *width));
-  Value bias =
-      b.weight(name + ".bias", {DType::F32, 1, std::string(sizeof(float), 0)});
+  std::string name = toText(routerPrefix, id.label);
+  Value weight = b.weight(name + ".weight", drawWeights(engine, getWidth(x)));
+  Value bias = b.weight(name + ".bias", makeZeros(1));
   x = b.toF32(x);
   Value scores = b.matmul(x, b.unsqueeze(weight, 1));
   if (router == Router::Normed) {
@@ -67,6 +81,60 @@ Value mod::buildScores(Builder &b, Value x, Router router, int64_t block,
     scores = b.div(scores, b.map(Fn::Sqrt, b.add(power, rmsEpsilon)));
   }
   return b.add(b.squeeze(scores, 2), bias);
+}
+
+/// The tokens that a route's router reads, and what it divides them by, if
+/// anything. A random router reads none, so its unit's stream stands in.
+static std::pair<Value, Value> findRouterInput(RouteOp route) {
+  Value x = route.getScores(), rms;
+  while (llvm::isa_and_present<MapOp, ReshapeOp>(x.getDefiningOp())) {
+    if (MapOp quotient = getMap(x, Fn::Div))
+      rms = quotient.getInputs()[1];
+    x = x.getDefiningOp()->getOperand(0);
+  }
+  if (auto product = x.getDefiningOp<MatMulOp>())
+    return {product.getLhs(), rms};
+  ScatterAddOp scatter = route.getScatter();
+  return {scatter ? scatter.getBase() : Value(), Value()};
+}
+
+static Value buildLogits(RouteOp route, const RouterId &id) {
+  auto [x, rms] = findRouterInput(route);
+  mlir::Operation *source = x ? x.getDefiningOp() : nullptr;
+  require(x && getRank(x) == 3 && (!source || source->isBeforeInBlock(route)),
+          "cannot find the input of router ", id.label, " for a predictor");
+  mlir::OpBuilder builder(route);
+  Builder b(builder, route.getLoc());
+  std::mt19937_64 engine = makeEngine(id, /*isPredictor=*/true);
+  std::string name = toText(routerPrefix, id.label, ".predictor.");
+  int64_t width = getWidth(x), hidden = std::clamp<int64_t>(width / 8, 16, 128);
+
+  Value y = b.map(Fn::StopGradient, b.toF32(x));
+  y = b.matmul(y, b.weight(name + "hidden.weight",
+                           drawWeights(engine, {width, hidden})));
+  if (rms)
+    y = b.div(y, b.map(Fn::StopGradient, rms));
+  y = b.add(y, b.weight(name + "hidden.bias", makeZeros(hidden)));
+  y = b.map(Fn::Relu, y);
+  Value weight = b.weight(name + "output.weight", drawWeights(engine, hidden));
+  y = b.squeeze(b.matmul(y, b.unsqueeze(weight, 1)), 2);
+  return b.add(y, b.weight(name + "output.bias", makeZeros(1)));
+}
+
+bool mod::setSelection(RouteOp route, Selection select, int64_t seed) {
+  bool isNew = select == Selection::Predictor && !route.getLogits();
+  if (isNew)
+    route.getLogitsMutable().assign(buildLogits(
+        route, {route.getLabel(), route.getBlock(), route.getUnit(), seed}));
+  route.setSelect(select);
+  return isNew;
+}
+
+void mod::remarkOnNewPredictors(mlir::func::FuncOp model) {
+  if (!model->getParentOp()->hasAttr(ModDialect::conditionAttr))
+    mlir::emitRemark(model->getParentOp()->getLoc())
+        << "the new predictors are untrained, so train them or load trained "
+           "ones with --mod-load-weights";
 }
 
 Value mod::buildGates(Builder &b, RouteOp route, Gate gate) {
@@ -88,10 +156,9 @@ static bool dependsOnInput(Value value) {
          });
 }
 
-/// What the first head's `mask` says of each query's own key. With a cache, the
+/// What one head's `mask` says of each query's own key. With a cache, the
 /// queries are the last keys.
 static Value getDiagonal(Builder &b, Value mask, const Dim &queries) {
-  mask = b.squeeze(b.slice(mask, 1, 0, 1), 1);
   Dim batch = getDim(mask, 0), keys = getDim(mask, 2);
   if (keys == 1)
     return b.squeeze(mask, 2);
@@ -102,18 +169,46 @@ static Value getDiagonal(Builder &b, Value mask, const Dim &queries) {
                    2);
 }
 
-Value mod::buildRealTokens(Builder &b, AttentionOp attention,
-                           const Dim &batch) {
-  Dim length = getDim(attention, 1);
-  Value real;
+/// Whether every mask that depends on an input shows the keys that `pick` takes
+/// from it. Null if there is no such mask.
+static Value findVisible(Builder &b, AttentionOp attention, const Dim &batch,
+                         function_ref<Value(Value)> pick) {
+  Value all;
   for (Value mask : attention.getMasks()) {
     if (!dependsOnInput(mask))
       continue;
-    Value visible =
-        getDiagonal(b, splitMaskBatch(b, attention, mask, batch), length);
+    mask = splitMaskBatch(b, attention, mask, batch);
+    Value visible = pick(b.squeeze(b.slice(mask, 1, 0, 1), 1));
     if (isFloat(visible))
       visible = b.less(hidingAddend, visible);
-    real = real ? b.map(Fn::And, {real, visible}) : visible;
+    all = all ? b.map(Fn::And, {all, visible}) : visible;
   }
+  return all;
+}
+
+Value mod::buildRealTokens(Builder &b, AttentionOp attention,
+                           const Dim &batch) {
+  Dim length = getDim(attention, 1);
+  Value real = findVisible(b, attention, batch, [&](Value mask) {
+    return getDiagonal(b, mask, length);
+  });
   return real ? b.broadcast(real, {batch, length}) : real;
+}
+
+Value mod::buildEarlierTokens(Builder &b, AttentionOp attention,
+                              const Dim &batch) {
+  Dim length = getDim(attention, 1), keys = getDim(attention.getKey(), 1);
+  bool hasCache = false;
+  keys.forEachSymbol([&](const Atom *s) { hasCache |= !length.uses(s); });
+  if (!hasCache)
+    return {};
+  Dim past = keys - length;
+  Value visible = findVisible(b, attention, batch, [&](Value mask) {
+    mask = b.squeeze(b.slice(mask, 1, 0, 1), 1);
+    return getDim(mask, 1) == 1 ? mask : b.slice(mask, 1, 0, past);
+  });
+  if (!visible)
+    return b.broadcast(b.sizes(past), batch);
+  Value ones = b.toI64(b.broadcast(visible, {batch, past}));
+  return b.squeeze(b.reduce(Reduction::Sum, ones, 1), 1);
 }

@@ -8,9 +8,21 @@
 
 namespace mod {
 
+/// What tells one router from another, in its names and its random numbers.
+struct RouterId {
+  std::string label;
+  int64_t block;
+  RoutedUnit unit;
+  int64_t seed;
+};
+
 /// The B x S scores of `x`, which is B x S x D, from a new router.
 mlir::Value buildScores(nn::Builder &b, mlir::Value x, Router router,
-                        int64_t block, int64_t seed);
+                        const RouterId &id);
+
+/// Sets what selects. Returns whether that took a new, untrained predictor.
+bool setSelection(RouteOp route, Selection select, int64_t seed = 0);
+void remarkOnNewPredictors(mlir::func::FuncOp model);
 
 /// The B x K gates of a route's tokens.
 mlir::Value buildGates(nn::Builder &b, RouteOp route, Gate gate);
@@ -19,6 +31,10 @@ mlir::Value buildGates(nn::Builder &b, RouteOp route, Gate gate);
 /// padding if a mask that depends on an input hides it from itself.
 mlir::Value buildRealTokens(nn::Builder &b, nn::AttentionOp attention,
                             const Dim &batch);
+
+/// How many real tokens of each sequence lie in the cache, or null without one.
+mlir::Value buildEarlierTokens(nn::Builder &b, nn::AttentionOp attention,
+                               const Dim &batch);
 
 } // namespace mod
 

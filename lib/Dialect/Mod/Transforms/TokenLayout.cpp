@@ -119,7 +119,8 @@ std::optional<TokenLayout> TokenLayouts::infer(Operation *op) const {
           return std::nullopt;
         const TokenLayout &layout = get(attention.getQuery());
         Dim outer = floorDiv(getDim(attention, 0), layout.batch.size);
-        bool plain = layout.token == Place{1, 1, getDim(attention, 1)} &&
+        Dim length = getDim(attention, 1);
+        bool plain = layout.token == Place{length == 1 ? -1 : 1, 1, length} &&
                      (layout.batch.axis < 0 ||
                       (layout.batch.axis == 0 && layout.batch.stride == outer));
         return unless(!plain, layout);
@@ -153,7 +154,6 @@ TokenLayouts::TokenLayouts(const TransformerBlock &block, const OpSet &ops) {
   };
   Value result = block.attention->getResult(0);
   Dim length = getDim(result, 1);
-  require(length != 1, "it has only one token");
 
   // The input's layout is the one that puts the tokens on the query axis.
   SmallVector<TokenLayout> candidates;
@@ -165,7 +165,7 @@ TokenLayouts::TokenLayouts(const TransformerBlock &block, const OpSet &ops) {
         {place(0, length, floorDiv(shape[0], length)), place(0, 1, length)}};
   Operation *culprit = nullptr;
   for (const TokenLayout &candidate : candidates) {
-    if (candidate.token.axis < 0)
+    if ((candidate.token.axis < 0) != (length == 1))
       continue;
     entries[block.input] = {candidate};
     propagate(ops);

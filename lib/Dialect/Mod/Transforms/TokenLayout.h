@@ -21,7 +21,7 @@ struct Place {
 };
 
 struct TokenLayout {
-  /// A static batch of 1 is nowhere in particular, and has axis -1.
+  /// A static size of 1 is nowhere in particular, and has axis -1.
   Place batch, token;
   bool operator==(const TokenLayout &) const = default;
 

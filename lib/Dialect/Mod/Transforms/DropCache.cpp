@@ -1,0 +1,241 @@
+//===- DropCache.cpp - A decoder without its cache interface --------------===//
+//
+// A cache is an input that is joined to new keys or values along an axis of its
+// own. Setting that axis to 0 in every type leaves the model of whole
+// sequences, whichever way it computes its positions and its mask.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Blocks.h"
+#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/NN/Builder.h"
+#include "llvm/ADT/SetOperations.h"
+
+namespace mod {
+#define GEN_PASS_DEF_DROPCACHEPASS
+#include "mod/Dialect/Mod/Passes.h.inc"
+} // namespace mod
+
+using namespace mod;
+using namespace mod::nn;
+using mlir::Operation;
+using mlir::Value;
+using mlir::func::FuncOp;
+
+using ValueSet = llvm::SetVector<Value>;
+
+//===----------------------------------------------------------------------===//
+// Finding the cache
+//===----------------------------------------------------------------------===//
+
+/// The values whose elements `value` only moves, casts, scales, rotates or
+/// blanks out.
+static void findSources(Value value, ValueSet &sources) {
+  if (getSplat(value))
+    return;
+  Operation *op = value.getDefiningOp();
+  if (auto rope = llvm::dyn_cast_if_present<RopeOp>(op))
+    return findSources(rope.getInput(), sources);
+  bool scales = getMap(value, Fn::Mul) && getSplat(op->getOperand(1));
+  if (!isView(op) && !llvm::isa_and_present<ConcatOp, TakeOp>(op) &&
+      !getMap(value, Fn::Cast) && !getMap(value, Fn::Select) && !scales) {
+    sources.insert(value);
+    return;
+  }
+  for (Value operand : op->getOperands())
+    if (isFloat(operand))
+      findSources(operand, sources);
+}
+
+namespace {
+struct Cache {
+  explicit Cache(FuncOp model);
+
+  /// The lengths of the past, and of the tokens that follow it.
+  Shape pasts, lengths;
+  llvm::BitVector inputs, outputs;
+};
+} // namespace
+
+Cache::Cache(FuncOp model)
+    : inputs(model.getNumArguments()), outputs(model.getNumResults()) {
+  SmallVector<Value> attended;
+  for (AttentionOp attention : model.getOps<AttentionOp>())
+    attended.append({attention.getKey(), attention.getValue()});
+  ValueSet cached;
+  for (Value value : attended)
+    findSources(value, cached);
+
+  for (Operation *op : getAncestors(attended)) {
+    auto join = llvm::dyn_cast<ConcatOp>(op);
+    if (!join || !isFloat(join) || join.getInputs().size() != 2)
+      continue;
+    ValueSet sources;
+    findSources(join.getInputs()[0], sources);
+    Dim past = getDim(join.getInputs()[0], join.getAxis());
+    Dim length = getDim(join.getInputs()[1], join.getAxis());
+    auto input = sources.size() == 1
+                     ? llvm::dyn_cast<mlir::BlockArgument>(sources[0])
+                     : mlir::BlockArgument();
+    if (!input || !cached.contains(input) || past.isConstant() ||
+        past == length || !llvm::is_contained(getShape(input), past))
+      continue;
+    inputs.set(input.getArgNumber());
+    pasts.push_back(past);
+    lengths.push_back(length);
+  }
+
+  for (auto [i, output] :
+       llvm::enumerate(model.front().getTerminator()->getOperands())) {
+    ValueSet sources;
+    findSources(output, sources);
+    outputs[i] = isFloat(output) && !sources.empty() &&
+                 llvm::set_is_subset(sources, cached);
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Emptying it
+//===----------------------------------------------------------------------===//
+
+static void substitute(FuncOp model, const Atom *symbol, const Dim &value) {
+  auto replace = [&](ArrayRef<Dim> dims) {
+    return llvm::map_to_vector(dims, [&](const Dim &dim) {
+      return dim.substitute([&](const Atom *other) {
+        return other == symbol ? std::optional(value) : std::nullopt;
+      });
+    });
+  };
+  auto retype = [&](mlir::ValueRange tensors) {
+    for (Value x : tensors)
+      x.setType(getTensorType(replace(getShape(x)), getElement(x)));
+  };
+  retype(model.getArguments());
+  for (Operation &op : model.getOps()) {
+    retype(op.getResults());
+    for (mlir::NamedAttribute attribute : op.getAttrDictionary())
+      if (auto dims = llvm::dyn_cast<DimsAttr>(attribute.getValue()))
+        op.setAttr(attribute.getName(),
+                   DimsAttr::get(op.getContext(), replace(dims.getValue())));
+  }
+  Shape assumptions = replace(getAssumptions(model));
+  model->removeAttr(assumeAttr);
+  for (const Dim &slack : assumptions) {
+    require(!slack.isAtMost(-1), "the model needs a cache that is not empty");
+    assumeNonNegative(model, slack);
+  }
+}
+
+/// Makes `dim` 0 by the value of one symbol that `length` does not use.
+static void cancel(FuncOp model, const Dim &dim, const Dim &length) {
+  const Atom *free = nullptr;
+  dim.forEachSymbol([&](const Atom *symbol) {
+    if (!length.uses(symbol) && !(dim - Dim(symbol)).uses(symbol))
+      free = symbol;
+  });
+  if (free)
+    substitute(model, free, Dim(free) - dim);
+}
+
+/// What `op` comes to, where that is simpler now that the past is empty.
+static Value simplify(Builder &b, Operation *op) {
+  Value result = op->getResult(0);
+  Shape shape = getShape(result);
+  auto zeros = [&] {
+    return b.broadcast(b.scalar(Dim(0), getElement(result)), shape);
+  };
+  if (product(shape) == 0)
+    return zeros();
+  if (auto join = llvm::dyn_cast<ConcatOp>(op))
+    return b.concat(join.getInputs(), join.getAxis());
+  if (auto sum = llvm::dyn_cast<ReduceOp>(op))
+    if (sum.getKind() == Reduction::Sum &&
+        product(getShape(sum.getInput())) == 0)
+      return zeros();
+  if (auto map = llvm::dyn_cast<MapOp>(op); map && !isFloat(map)) {
+    for (int side = 0; side < 2; ++side) {
+      if (map.getFn() == Fn::Mul && getSplat(map.getInputs()[side]) == 0)
+        return zeros();
+      if (map.getFn() == Fn::Add && getSplat(map.getInputs()[side]) == 0)
+        return b.broadcast(map.getInputs()[1 - side], shape);
+    }
+  }
+  if (std::optional<SmallVector<Scalar>> elements = evaluateAll(result))
+    if (!llvm::isa<IotaOp>(op))
+      return b.constant(*elements, shape, getElement(result));
+  SmallVector<mlir::OpFoldResult> folded;
+  return succeeded(op->fold(folded)) && !folded.empty()
+             ? llvm::cast<Value>(folded[0])
+             : Value();
+}
+
+static void empty(FuncOp model, const Cache &cache) {
+  for (auto [past, length] : llvm::zip(cache.pasts, cache.lengths)) {
+    require(length != 1,
+            "the model takes one token at a time, so it needs its "
+            "cache; use the export without one, or the merged one");
+    cancel(model, past, length);
+  }
+  // A mask that only had to be long enough now has the tokens' length.
+  for (const Dim &slack : Shape(getAssumptions(model)))
+    if ((slack + cache.lengths[0]).getSymbol())
+      cancel(model, slack, cache.lengths[0]);
+
+  for (Operation *op : llvm::to_vector(
+           llvm::make_pointer_range(model.front().without_terminator()))) {
+    mlir::OpBuilder builder(op);
+    Builder b(builder, op->getLoc());
+    if (Value simpler = simplify(b, op))
+      op->getResult(0).replaceAllUsesWith(simpler);
+  }
+}
+
+/// Keeps the graph for an empty cache. Returns the inputs that only the other
+/// one reads, and the condition.
+static llvm::BitVector dropSecondBranch(FuncOp model) {
+  llvm::BitVector dropped(model.getNumArguments());
+  auto branches = getBranches(model);
+  if (branches.size() == 1)
+    return dropped;
+  Operation *nested = branches[1]->getParentOp();
+  StringRef condition =
+      nested->getAttrOfType<mlir::StringAttr>(ModDialect::conditionAttr);
+  for (unsigned i = 0; i < model.getNumArguments(); ++i)
+    dropped[i] = model.getArgument(i).use_empty() &&
+                 (getInputName(model, i) == condition ||
+                  !branches[1].getArgument(i).use_empty());
+  nested->erase();
+  return dropped;
+}
+
+bool mod::dropCache(FuncOp model) {
+  llvm::BitVector inputs = dropSecondBranch(model);
+  Cache cache(model);
+  inputs |= cache.inputs;
+  if (cache.outputs.all())
+    cache.outputs.reset();
+  if (inputs.none() && cache.outputs.none())
+    return false;
+
+  Operation *terminator = model.front().getTerminator();
+  terminator->eraseOperands(cache.outputs);
+  std::ignore = model.eraseResults(cache.outputs);
+  if (cache.inputs.any())
+    empty(model, cache);
+  removeRedundancy(model);
+  for (unsigned i : inputs.set_bits())
+    require(model.getArgument(i).use_empty(), "cannot remove the cache '",
+            getInputName(model, i), "', since its length is not a symbol");
+  std::ignore = model.eraseArguments(inputs);
+  model.setType(mlir::FunctionType::get(model.getContext(),
+                                        model.front().getArgumentTypes(),
+                                        terminator->getOperandTypes()));
+  return true;
+}
+
+namespace {
+struct DropCache final : ModelPass<mod::impl::DropCachePassBase<DropCache>> {
+  void run(FuncOp model) override { dropCache(model); }
+};
+} // namespace
