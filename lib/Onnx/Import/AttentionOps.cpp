@@ -34,11 +34,15 @@ struct Attention {
     if (!keys)
       return;
     require(bool(values), "past keys need past values");
-    keys = n.conform(n.swapAxes(keys, 1, 2), 0, getDim(q, 0));
-    values = n.conform(n.swapAxes(values, 1, 2), 0, getDim(q, 0));
-    past = getDim(keys, 1);
-    k = n.concat({keys, k}, 1);
-    v = n.concat({n.conform(values, 1, past), v}, 1);
+    past = getDim(keys, 2);
+    auto prepend = [&](Value old, Value fresh) {
+      old = n.conform(n.swapAxes(old, 1, 2), 1, past);
+      for (int64_t axis : {0, 2, 3})
+        old = n.conform(old, axis, getDim(fresh, axis));
+      return n.concat({old, fresh}, 1);
+    };
+    k = prepend(keys, k);
+    v = prepend(values, v);
   }
   void addMask(Value mask) {
     if (mask)
@@ -156,23 +160,15 @@ static Results importMultiHeadAttention(Node &n) {
           n.swapAxes(attention.v, 1, 2)};
 }
 
-/// Rotates the leading features of each head by angles of shape B x S x
-/// width/2.
-static Value rotate(Node &n, Value cos, Value sin) {
-  Value input = n.input(0);
+/// Rotates the leading features of each head of `x`, which is B x S x H x d, by
+/// angles of shape B x S x width/2.
+static Value rotateHeads(Node &n, Value x, Value cos, Value sin,
+                         bool interleaved) {
   Dim width = getDim(cos, -1) * 2;
-  n.unify(width, n.getInt("rotary_embedding_dim", 0)
-                     ? n.getInt("rotary_embedding_dim", 0)
-                     : width);
-  int64_t heads = n.getInt("num_heads", 0);
-  if (!heads)
-    heads = floorDiv(getDim(input, -1), width).getConstant().value_or(0);
-  Value x = splitHeads(n, input, heads);
   Value turning = n.slice(x, 3, 0, width);
   Shape shape = getShape(turning);
 
   // Interleaved pairs are halves too, of an axis of size 2.
-  bool interleaved = n.getInt("interleaved", 0);
   if (interleaved)
     turning = n.reshapeAxes(turning, 3, 4, {getDim(cos, -1), 2});
   auto spread = [&](Value angles) {
@@ -184,7 +180,21 @@ static Value rotate(Node &n, Value cos, Value sin) {
   cos = spread(cos);
   Value turned = n.reshape(n.rope(turning, cos, spread(sin)), shape);
   Value rest = n.slice(x, 3, width, getDim(x, 3) - width);
-  return joinHeads(n, n.concat({turned, rest}, 3), getRank(input));
+  return n.concat({turned, rest}, 3);
+}
+
+static Value rotate(Node &n, Value cos, Value sin) {
+  Value input = n.input(0);
+  Dim width = getDim(cos, -1) * 2;
+  n.unify(width, n.getInt("rotary_embedding_dim", 0)
+                     ? n.getInt("rotary_embedding_dim", 0)
+                     : width);
+  int64_t heads = n.getInt("num_heads", 0);
+  if (!heads)
+    heads = floorDiv(getDim(input, -1), width).getConstant().value_or(0);
+  Value x = splitHeads(n, input, heads);
+  return joinHeads(n, rotateHeads(n, x, cos, sin, n.getInt("interleaved", 0)),
+                   getRank(input));
 }
 
 static Value rotateAt(Node &n, Value positions, Value cosines, Value sines) {
@@ -192,10 +202,118 @@ static Value rotateAt(Node &n, Value positions, Value cosines, Value sines) {
   return rotate(n, cos, n.take(sines, positions, 0));
 }
 
+/// The mask whose row sums, less 1, are `last`, if that is how they were made.
+static Value findSummedMask(Value last, const Dim &total) {
+  auto skipLayout = [](Value x) {
+    while (x.getDefiningOp<ReshapeOp>() || getMap(x, Fn::Cast))
+      x = x.getDefiningOp()->getOperand(0);
+    return x;
+  };
+  MapOp less = getMap(skipLayout(last), Fn::Sub);
+  if (!less || getSplat(less.getInputs()[1]) != 1)
+    return {};
+  auto sum = skipLayout(less.getInputs()[0]).getDefiningOp<ReduceOp>();
+  bool sumsRows = sum && sum.getKind() == Reduction::Sum &&
+                  sum.getAxis() == 1 &&
+                  getShape(sum.getInput()) == Shape{getDim(last, 0), total};
+  return sumsRows ? sum.getInput() : Value();
+}
+
+/// GroupQueryAttention's next cache, B x G x `size` x d: `joined`, with the new
+/// tokens moved up from `past` to each sequence's `start`.
+static Value packCache(Node &n, Value joined, Value start, const Dim &past,
+                       const Dim &size) {
+  joined = n.swapAxes(joined, 1, 2);
+  Shape shape = getShape(joined);
+  start = n.unsqueeze(start, 1);
+  Value slot = n.iota(size);
+  Value source =
+      n.select(n.less(slot, start), slot, n.sub(n.add(slot, past), start));
+  Value isFilled = n.less(source, shape[2]);
+  Value head = n.reshape(n.iota(shape[0] * shape[1]), {shape[0], shape[1], 1});
+  Value row = n.add(n.mul(head, shape[2]), n.select(isFilled, source, 0));
+  Value rows =
+      n.take(n.reshapeAxes(joined, 0, 3, product(ArrayRef(shape).drop_back())),
+             row, 0);
+  return n.select(n.unsqueeze(isFilled, 3), rows, 0.0);
+}
+
+static std::array<Value, 3> splitGroupedHeads(Node &n) {
+  int64_t heads = n.get<int64_t>("num_heads"),
+          groups = n.get<int64_t>("kv_num_heads");
+  require(getRank(n.input(0)) == 3 && 0 < heads && heads < INT32_MAX &&
+              0 < groups && groups <= heads,
+          "expected queries of rank 3, and no fewer heads than groups");
+  if (n.optional(1))
+    return {splitHeads(n, n.input(0), heads), splitHeads(n, n.input(1), groups),
+            splitHeads(n, n.input(2), groups)};
+  Dim width = floorDiv(getDim(n.input(0), 2), heads + 2 * groups);
+  SmallVector<Value> parts =
+      n.split(n.input(0), 2, {width * heads, width * groups, width * groups});
+  return {splitHeads(n, parts[0], heads), splitHeads(n, parts[1], groups),
+          splitHeads(n, parts[2], groups)};
+}
+
+/// Each sequence's cache is packed to the left of a buffer that may be longer,
+/// and input 5 gives the position of its last token. A prompt starts at 0, and
+/// is padded on the right.
+static Results importGroupQueryAttention(Node &n) {
+  n.refuseInputs(9);
+  n.expect("qk_output", 0);
+  require(n.getInt("smooth_softmax", 0) != 1,
+          "smooth_softmax is not supported");
+  auto [q, k, v] = splitGroupedHeads(n);
+  Dim batch = getDim(q, 0), length = getDim(q, 1), total = n.toDim(n.input(6));
+  n.unify(product(getShape(n.input(5))), batch);
+  Value last = n.reshape(n.toI64(n.input(5)), {batch, 1});
+  if (!n.optional(3))
+    total = n.unify(total, length);
+  Value start = n.map(Fn::Max, {n.sub(last, length - 1), 0});
+  start = total == length ? n.reshape(n.sizes(Dim(0)), {1, 1})
+                          : n.mul(start, min(total - length, 1));
+  Value positions = n.add(start, n.iota(length));
+  bool interleaved = n.getInt("rotary_interleaved", 0);
+  if (n.getInt("do_rotary", 0)) {
+    n.assumeAtMost(total, getDim(n.input(7), 0));
+    Value cos = n.take(n.input(7), positions, 0);
+    Value sin = n.take(n.input(8), positions, 0);
+    q = rotateHeads(n, q, cos, sin, interleaved);
+    k = rotateHeads(n, k, cos, sin, interleaved);
+  }
+  Attention attention(n, q, k, v);
+  attention.prependCache(n.optional(3), n.optional(4));
+  Dim past = attention.past;
+  n.assumeAtMost(length, total);
+  n.assumeAtMost(total, past + length);
+
+  // Read token by token, the mask says the same, and decoding can step over it.
+  Value mask = findSummedMask(last, total);
+  Value isReal = mask ? n.less(0, n.slice(mask, 1, total - length, length))
+                      : n.map(Fn::Le, {positions, last});
+  auto forAllKeys = [&](Value old, Value fresh) {
+    old = n.broadcast(old, {getDim(fresh, 0), past});
+    return n.reshapeAxes(n.concat({old, fresh}, 1), 1, 1, {1, 1});
+  };
+  attention.addCausalMask();
+  attention.addMask(forAllKeys(n.less(n.iota(past), start), isReal));
+  if (int64_t window = n.getInt("local_window_size", -1); window >= 0) {
+    Value queries = n.reshapeAxes(positions, 1, 2, {1, length, 1});
+    Value keys = forAllKeys(n.iota(past), positions);
+    attention.addMask(n.less(n.sub(queries, keys), window));
+  }
+  Results results = attention.finish(3, n.getFloat("softcap", 0));
+  for (Value joined : {attention.k, attention.v})
+    results.push_back(
+        past == 0 ? n.swapAxes(joined, 1, 2)
+                  : packCache(n, joined, start, past, max(total, past)));
+  return results;
+}
+
 void importer::registerAttentionOps(Registry &ops) {
   ops["Attention"] = importAttention;
   ops["com.microsoft.Attention"] = importPackedAttention;
   ops["com.microsoft.MultiHeadAttention"] = importMultiHeadAttention;
+  ops["com.microsoft.GroupQueryAttention"] = importGroupQueryAttention;
   ops["RotaryEmbedding"] = [](Node &n) {
     return n.optional(3) ? rotateAt(n, n.input(3), n.input(1), n.input(2))
                          : rotate(n, n.input(1), n.input(2));
