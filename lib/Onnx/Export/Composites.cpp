@@ -44,6 +44,8 @@ static Value expand(Builder &b, AttentionOp op) {
   if (Value addend = combineMasks(b, op))
     scores = b.add(scores, addend);
   Value weights = b.softmax(scores, 3);
+  if (std::optional<llvm::APFloat> ratio = op.getDropout())
+    weights = b.map(Fn::Dropout, {weights, ratio->convertToDouble()});
   return b.swapAxes(b.matmul(weights, toHeadMajor(op.getValue())), 1, 2);
 }
 

@@ -2,8 +2,7 @@
 
 #include "Export.h"
 
-#include "mod/Dialect/Mod/ModOps.h"
-#include "mod/Dialect/NN/Model.h"
+#include "mod/Dialect/Mod/Cache.h"
 #include "mod/Onnx/Onnx.h"
 #include "llvm/Support/LEB128.h"
 #include "llvm/Support/Path.h"
@@ -74,11 +73,16 @@ static void writeExternal(StringRef bytes, StringRef path,
 
 void mod::exportOnnx(mlir::ModuleOp module, StringRef path,
                      OutputFiles &files) {
-  mlir::func::FuncOp model = nn::getModel(module);
-  checkSlotsStayApart(model);
-  expandComposites(model);
+  auto branches = getBranches(nn::getModel(module));
+  for (mlir::func::FuncOp model : branches) {
+    checkSlotsStayApart(model);
+    expandComposites(model);
+  }
   onnx::ModelProto proto;
-  Initializers initializers = writeGraph(model, proto);
+  Initializers initializers =
+      branches.size() == 1
+          ? writeGraph(branches[0], proto, *proto.mutable_graph())
+          : writeMergedGraph(branches, proto);
   writeHeader(module, proto);
 
   size_t total = proto.ByteSizeLong();

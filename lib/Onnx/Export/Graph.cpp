@@ -14,8 +14,8 @@ using mlir::Value;
 namespace {
 class GraphWriter {
 public:
-  explicit GraphWriter(onnx::ModelProto &proto)
-      : proto(proto), w(*proto.mutable_graph()->mutable_node()) {}
+  GraphWriter(onnx::ModelProto &proto, onnx::GraphProto &graph)
+      : proto(proto), graph(graph), w(*graph.mutable_node()) {}
   Initializers write(mlir::func::FuncOp model);
 
 private:
@@ -45,6 +45,7 @@ private:
   }
 
   onnx::ModelProto &proto;
+  onnx::GraphProto &graph;
   NodeWriter w;
   llvm::DenseMap<Value, Name> names;
   llvm::DenseMap<const Atom *, std::pair<Name, int64_t>> symbols;
@@ -125,6 +126,14 @@ Name GraphWriter::write(ConstantOp op) {
                 getDTypeOf(op));
 }
 
+static double getRatio(MapOp dropout) {
+  std::optional<double> ratio = getSplat(dropout.getInputs()[1]);
+  if (!ratio)
+    fail("cannot export ", describe(dropout),
+         ", whose ratio is not a constant");
+  return *ratio;
+}
+
 Name GraphWriter::write(MapOp op) {
   SmallVector<Name> inputs = getInputs(op);
   switch (op.getFn()) {
@@ -139,6 +148,10 @@ Name GraphWriter::write(MapOp op) {
   case Fn::IsNan:        return w("IsNaN", inputs);
   case Fn::StopGradient: return call("StopGradient", inputs).output(0);
   // clang-format on
+  case Fn::Dropout: // Without a third input, it is in inference mode.
+    return w("Dropout", {inputs[0], w.scalar(getRatio(op), DType::F32)});
+  case Fn::DropoutFactor:
+    fail("cannot export ", describe(op), ", which draws dropout for training");
   default:
     return w(llvm::convertToCamelFromSnakeCase(stringifyFn(op.getFn()), true),
              inputs);
@@ -181,24 +194,31 @@ Name GraphWriter::write(NormOp op) {
 onnx::NodeProto &GraphWriter::call(StringRef function, ArrayRef<Name> inputs,
                                    ArrayRef<Attribute> attributes,
                                    int outputs) {
-  defineRoutingFunction(function, proto);
+  defineRoutingFunction(function, inputs.size(), proto);
   onnx::NodeProto &node = w.addNode(function, inputs, attributes, outputs);
   node.set_domain(routingDomain.str());
   return node;
 }
 
 Name GraphWriter::write(RouteOp op) {
-  SmallVector<Name> inputs = getInputs(op);
-  if (!op.getReal())
-    inputs.push_back(getOnes(getShape(op.getScores()), DType::Bool));
+  static constexpr StringRef functions[] = {"RouteTopK", "RouteThreshold",
+                                            "RoutePredictor"};
+  SmallVector<Name> inputs = {names[op.getScores()]};
+  inputs.push_back(op.getReal()
+                       ? names[op.getReal()]
+                       : getOnes(getShape(op.getScores()), DType::Bool));
+  inputs.push_back(op.getEarlier() ? names[op.getEarlier()] : w.list(0));
+  if (op.getLogits())
+    inputs.push_back(names[op.getLogits()]);
   Capacity capacity = Capacity::parse(op.getCapacity());
   onnx::NodeProto &node =
-      call(op.getSelect() == Selection::TopK ? "RouteTopK" : "RouteThreshold",
-           inputs,
+      call(functions[int(op.getSelect())], inputs,
            {{"block", op.getBlock()},
             {"capacity_numerator", capacity.numerator},
             {"capacity_denominator", capacity.denominator},
-            {"keep_first", op.getKeepFirst()}},
+            {"keep_first", op.getKeepFirst()},
+            {"keep_last", op.getKeepLast()},
+            {"unit", stringifyRoutedUnit(op.getUnit()).str().c_str()}},
            2);
   names[op.getRows()] = node.output(0);
   names[op.getCounts()] = node.output(1);
@@ -245,7 +265,9 @@ Name GraphWriter::write(Operation *op) {
         return w.topIndices(in[0], getSizes(shape[sort.getAxis()]),
                             sort.getAxis());
       })
-      .Case([&](PutOp) {
+      .Case([&](PutOp put) {
+        require(!put.getAccumulate(), "cannot export ", describe(op),
+                ", which accumulates; write gradients to a .mlir file");
         Name indices = w("Unsqueeze", {w.cast(in[1], DType::I64), w.list(1)});
         return w("ScatterND", {in[0], indices, in[2]});
       })
@@ -261,8 +283,10 @@ Name GraphWriter::write(Operation *op) {
                   {"dilations", conv.getDilations()},
                   {"group", conv.getGroups()}});
       })
-      .Default(
-          [&](Operation *) -> Name { fail("cannot export ", describe(op)); });
+      .Default([&](Operation *) -> Name {
+        fail("cannot export ", describe(op),
+             ", which only training has; write gradients to a .mlir file");
+      });
 }
 
 //===----------------------------------------------------------------------===//
@@ -293,7 +317,7 @@ void GraphWriter::writeOutputs(mlir::func::FuncOp model) {
     if (source != name)
       renames[isFixed || renames.contains(source) ? w("Identity", source)
                                                   : source] = name;
-    declare(*proto.mutable_graph()->add_output(), name, value);
+    declare(*graph.add_output(), name, value);
   }
   w.rename(renames);
 }
@@ -301,7 +325,7 @@ void GraphWriter::writeOutputs(mlir::func::FuncOp model) {
 Initializers GraphWriter::write(mlir::func::FuncOp model) {
   for (mlir::BlockArgument input : model.getArguments()) {
     names[input] = w.makeUnique(getInputName(model, input.getArgNumber()));
-    declare(*proto.mutable_graph()->add_input(), names[input], input);
+    declare(*graph.add_input(), names[input], input);
     bindSymbols(input);
   }
   for (unsigned i = 0; i < model.getNumResults(); ++i)
@@ -310,6 +334,11 @@ Initializers GraphWriter::write(mlir::func::FuncOp model) {
     names[weight] = w.makeUnique(weight.getName());
     initializers.emplace_back(names[weight], getData(weight));
   }
+  // A merged decoder's graphs share the initializers of both.
+  mlir::Operation *outermost = model;
+  while (outermost->getParentOp())
+    outermost = outermost->getParentOp();
+  outermost->walk([&](WeightOp weight) { w.reserve(weight.getName()); });
   for (Operation &op : model.front().without_terminator()) {
     auto named = op.getLoc()->findInstanceOf<mlir::NameLoc>();
     w.label = named ? named.getName().str() : op.getName().stripDialect().str();
@@ -321,6 +350,7 @@ Initializers GraphWriter::write(mlir::func::FuncOp model) {
 }
 
 Initializers exporter::writeGraph(mlir::func::FuncOp model,
-                                  onnx::ModelProto &proto) {
-  return GraphWriter(proto).write(model);
+                                  onnx::ModelProto &proto,
+                                  onnx::GraphProto &graph) {
+  return GraphWriter(proto, graph).write(model);
 }

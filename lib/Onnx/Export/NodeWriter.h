@@ -94,8 +94,10 @@ private:
   llvm::StringMap<unsigned> suffixes;
 };
 
-/// Adds the definition of the routing function `name` to `model`.
-void defineRoutingFunction(StringRef name, onnx::ModelProto &model);
+/// Adds the definition of the routing function `name` to `model`, for a call
+/// with this many inputs.
+void defineRoutingFunction(StringRef name, int64_t inputs,
+                           onnx::ModelProto &model);
 
 } // namespace mod::exporter
 

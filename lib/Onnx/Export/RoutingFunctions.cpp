@@ -63,20 +63,29 @@ static Name selectTopK(FunctionWriter &w, const Name &scores, const Name &real,
            {{"axis", 1}});
 }
 
-static void writeRoute(FunctionWriter &w, bool topK) {
+static Name selectKept(FunctionWriter &w, const Name &real) {
+  Name ordinal = w("CumSum", {w.cast(real, DType::I64), w.scalar(1)});
+  Name earlier = w("Unsqueeze", {w.input("earlier"), w.list(1)});
+  Name overall = w("Add", {ordinal, earlier});
+  Name first = w("LessOrEqual", {overall, w.option("keep_first")});
+  Name behind = w("Sub", {countTrue(w, real), ordinal});
+  Name last = w("Less", {behind, w.option("keep_last")});
+  return w("And", {real, w("Or", {first, last})});
+}
+
+static void writeRoute(FunctionWriter &w, StringRef name) {
   Name scores = w.input("scores"), real = w.input("real"),
        length = w.dim(scores, 1);
   w.declareOption("block");
-  Name ordinal = w("CumSum", {w.cast(real, DType::I64), w.scalar(1)});
-  Name kept =
-      w("And", {real, w("LessOrEqual", {ordinal, w.option("keep_first")})});
-  Name selected;
-  if (topK) {
+  w.declareOption("unit");
+  Name kept = selectKept(w, real), selected;
+  if (name == "RouteTopK") {
     selected = selectTopK(w, scores, real, kept, length);
   } else {
     w.declareOption("capacity_numerator");
     w.declareOption("capacity_denominator");
-    Name positive = w("Greater", {scores, w.scalar(0, DType::F32)});
+    Name logits = name == "RoutePredictor" ? w.input("logits") : scores;
+    Name positive = w("Greater", {logits, w.scalar(0, DType::F32)});
     selected = w("Or", {kept, w("And", {real, positive})});
   }
   Name counts = w("Squeeze", {countTrue(w, selected), w.list(1)});
@@ -122,21 +131,29 @@ static void writeScatterAdd(FunctionWriter &w) {
                          w("Shape", base)}));
 }
 
-void exporter::defineRoutingFunction(StringRef name, onnx::ModelProto &model) {
-  if (llvm::any_of(model.functions(),
-                   [&](auto &f) { return f.name() == name; }))
-    return;
-  onnx::FunctionProto &function = *model.add_functions();
+static void writeFunction(StringRef name, onnx::FunctionProto &function) {
   function.set_domain(routingDomain.str());
   function.set_name(name.str());
   function.add_opset_import()->set_version(opset);
   FunctionWriter w(function);
   if (name.starts_with("Route"))
-    writeRoute(w, name == "RouteTopK");
+    writeRoute(w, name);
   else if (name == "Gather")
     writeGather(w);
   else if (name == "ScatterAdd")
     writeScatterAdd(w);
   else
     w.output("result", w("Identity", w.input("x")));
+}
+
+void exporter::defineRoutingFunction(StringRef name, int64_t inputs,
+                                     onnx::ModelProto &model) {
+  auto &functions = *model.mutable_functions();
+  auto isNamed = [&](const auto &function) { return function.name() == name; };
+  if (llvm::none_of(functions, isNamed))
+    writeFunction(name, *functions.Add());
+  // A route that does not select by its predictor still carries it.
+  onnx::FunctionProto &function = *llvm::find_if(functions, isNamed);
+  if (function.input_size() < inputs)
+    function.add_input("logits");
 }

@@ -84,6 +84,21 @@ static Value importIsInf(Node &n) {
       Fn::Or, {below, n.equal(n.input(0), positive ? HUGE_VAL : std::nan(""))});
 }
 
+/// Whether the node trains is left to training itself, which then finds the
+/// ratio in a model that was saved for inference too.
+static Results importDropout(Node &n) {
+  n.find<int64_t>("seed");
+  Value x = n.input(0), kept = n.scalar(Dim(1), n.builder.getI1Type());
+  std::optional<double> ratio =
+      n.optional(1) ? getSplat(n.input(1)) : n.getFloat("ratio", 0.5);
+  bool isUsable = ratio && 0 <= *ratio && *ratio < 1;
+  require(isUsable || !n.optional(2) || getSplat(n.input(2)) == 0,
+          "expected a constant ratio in [0, 1) in training mode");
+  if (isUsable && *ratio > 0)
+    x = n.map(Fn::Dropout, {x, *ratio});
+  return {x, n.broadcast(kept, getShape(x))};
+}
+
 static Value softplus(Node &n, Value x) {
   Value tail = n.map(Fn::Exp, n.map(Fn::Neg, n.map(Fn::Abs, x)));
   return n.add(n.map(Fn::Relu, x), n.map(Fn::Log, n.add(tail, 1.0)));
@@ -152,14 +167,7 @@ void importer::registerElementwiseOps(Registry &ops) {
     return n.select(n.less(0, x), 1, atMostZero);
   };
   ops["Identity"] = [](Node &n) { return n.input(0); };
-  ops["Dropout"] = [](Node &n) {
-    n.find<int64_t>("seed"); // Neither matters outside training.
-    n.find<double>("ratio");
-    require(!n.optional(2) || getSplat(n.input(2)) == 0,
-            "training mode is not supported");
-    Value kept = n.scalar(Dim(1), n.builder.getI1Type());
-    return Results{n.input(0), n.broadcast(kept, getShape(n.input(0)))};
-  };
+  ops["Dropout"] = importDropout;
   // `saturate` matters only for 8-bit floats, which are refused.
   ops["Cast"] = [](Node &n) {
     n.find<int64_t>("saturate");

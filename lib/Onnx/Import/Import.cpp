@@ -1,7 +1,9 @@
 //===- Import.cpp - Walking an ONNX graph ---------------------------------===//
 //
-// Functions are inlined, and so is the branch of an `If` that shapes decide.
-// Shapes are inferred: the ones that a file declares are often wrong.
+// Functions are inlined, and so is the branch of an `If` that shapes decide. A
+// graph whose `If` tests an input, as a merged decoder's does, is imported once
+// for each answer. Shapes are inferred: the ones that a file declares are often
+// wrong.
 //
 //===----------------------------------------------------------------------===//
 
@@ -17,6 +19,13 @@ using Substitutions = llvm::MapVector<const Atom *, Dim>;
 using Attributes = std::map<std::string, const onnx::AttributeProto *>;
 
 namespace {
+/// The value that a boolean input is taken to have. Thrown on meeting an `If`
+/// that needs one.
+struct Choice {
+  std::string input;
+  bool value = false;
+};
+
 /// The names that a graph or a function body can use.
 struct Scope {
   const Scope *parent = nullptr;
@@ -36,8 +45,9 @@ struct Scope {
 
 class Importer {
 public:
-  Importer(const Schema &schema, TensorReader &tensors, mlir::ModuleOp module)
-      : schema(schema), tensors(tensors), module(module),
+  Importer(const Schema &schema, TensorReader &tensors, mlir::ModuleOp module,
+           const Choice *choice)
+      : schema(schema), tensors(tensors), module(module), choice(choice),
         builder(module.getBodyRegion()) {}
   void importModel(const onnx::GraphProto &graph,
                    const Substitutions &substitutions);
@@ -46,6 +56,7 @@ private:
   Results importGraph(const onnx::GraphProto &graph, Scope &scope);
   void importNode(const onnx::NodeProto &proto, Scope &scope);
   Results call(const onnx::FunctionProto &function, Node &node, Scope inner);
+  bool decide(Value condition);
   Attribute decode(const onnx::AttributeProto &attribute, Node &node,
                    StringRef owner);
   mlir::Location locate(StringRef name) {
@@ -55,6 +66,7 @@ private:
   const Schema &schema;
   TensorReader &tensors;
   mlir::ModuleOp module;
+  const Choice *choice;
   mlir::OpBuilder builder;
   mlir::func::FuncOp model;
   WeightTable weights;
@@ -108,6 +120,17 @@ Results Importer::call(const onnx::FunctionProto &function, Node &node,
   return results;
 }
 
+bool Importer::decide(Value condition) {
+  if (std::optional<double> known = nn::getSplat(condition))
+    return *known != 0;
+  auto input = llvm::dyn_cast<mlir::BlockArgument>(condition);
+  require(!choice && input && nn::isBool(input) &&
+              product(nn::getShape(input)) == 1,
+          "a condition that static shapes do not decide is not supported, "
+          "unless it is the model's one boolean input");
+  throw Choice{nn::getInputName(model, input.getArgNumber())};
+}
+
 void Importer::importNode(const onnx::NodeProto &proto, Scope &scope) {
   std::string firstOutput = proto.output_size() ? proto.output(0) : "";
   std::string name =
@@ -115,6 +138,7 @@ void Importer::importNode(const onnx::NodeProto &proto, Scope &scope) {
   try {
     Node node(nn::Builder(builder, locate(name)), model);
     node.opset = schema.getOpset();
+    node.followsCache = choice && choice->value;
     node.outputCount = proto.output_size();
     require(node.outputCount > 0, "it has no outputs");
     for (const std::string &input : proto.input()) {
@@ -142,11 +166,8 @@ void Importer::importNode(const onnx::NodeProto &proto, Scope &scope) {
                    schema.findFunction(proto)) {
       results = call(*function, node, {nullptr, attributes, name + "/"});
     } else {
-      std::optional<double> condition = nn::getSplat(node.input(0));
-      require(condition.has_value(),
-              "a condition that static shapes do not decide is not supported");
       const auto *branch =
-          attributes[*condition != 0 ? "then_branch" : "else_branch"];
+          attributes[decide(node.input(0)) ? "then_branch" : "else_branch"];
       require(branch, "a branch is missing");
       Scope inner{&scope, scope.attributes, scope.prefix};
       results = importGraph(branch->g(), inner);
@@ -207,6 +228,30 @@ static Type getInputType(const onnx::ValueInfoProto &input,
   fail("input '", input.name(), "': ", error.what());
 }
 
+/// Callers pass dummies for what a branch does not read, so those inputs must
+/// not tie the sizes of the others.
+static void loosenUnusedInputs(mlir::func::FuncOp model) {
+  Shape known;
+  for (Value input : model.getArguments())
+    if (!input.use_empty())
+      known.append(nn::getShape(input));
+  for (mlir::BlockArgument input : model.getArguments()) {
+    if (!input.use_empty())
+      continue;
+    Shape shape = nn::getShape(input);
+    for (auto [axis, dim] : llvm::enumerate(shape)) {
+      if (dim.getSymbol() && !llvm::is_contained(known, dim))
+        known.push_back(dim);
+      else if (!dim.isConstant())
+        dim = Dim::symbol(
+            toText(nn::getInputName(model, input.getArgNumber()), "_", axis));
+    }
+    input.setType(nn::getTensorType(shape, nn::getElement(input)));
+  }
+  model.setType(model.getFunctionType().clone(model.front().getArgumentTypes(),
+                                              model.getResultTypes()));
+}
+
 void Importer::importModel(const onnx::GraphProto &graph,
                            const Substitutions &substitutions) {
   model = mlir::func::FuncOp::create(builder, module.getLoc(), "main",
@@ -224,12 +269,20 @@ void Importer::importModel(const onnx::GraphProto &graph,
     Type type = getInputType(input, substitutions, builder.getContext());
     std::ignore = model.insertArgument(index, type, {}, locate(input.name()));
     model.setArgAttr(index, nn::nameAttr, builder.getStringAttr(input.name()));
-    scope.values[input.name()] = model.getArgument(index);
+    Value value = model.getArgument(index);
+    if (choice && choice->input == input.name()) {
+      nn::Builder b(builder, value.getLoc());
+      value = b.constant(nn::Scalar(Dim(choice->value)), nn::getShape(value),
+                         nn::getElement(value));
+    }
+    scope.values[input.name()] = value;
   }
   for (auto [output, value] :
        llvm::zip(graph.output(), importGraph(graph, scope)))
     nn::addOutput(model, output.name(), value);
   nn::removeRedundancy(model);
+  if (choice)
+    loosenUnusedInputs(model);
 }
 
 static void importMetadata(const onnx::ModelProto &proto,
@@ -265,18 +318,32 @@ mlir::OwningOpRef<mlir::ModuleOp> mod::importOnnx(StringRef path,
   try {
     Schema schema(*proto);
     TensorReader tensors(proto, path);
-    for (Substitutions substitutions;;) {
-      mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(
-          mlir::FileLineColLoc::get(context, path, 0, 0));
-      try {
-        Importer(schema, tensors, *module)
-            .importModel(proto->graph(), substitutions);
-        importMetadata(*proto, *module);
-        return module;
-      } catch (const Restart &restart) {
-        substitutions[restart.symbol] = restart.value;
+    auto importBranch = [&](const Choice *choice) {
+      for (Substitutions substitutions;;) {
+        mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(
+            mlir::FileLineColLoc::get(context, path, 0, 0));
+        try {
+          Importer(schema, tensors, *module, choice)
+              .importModel(proto->graph(), substitutions);
+          return module;
+        } catch (const Restart &restart) {
+          substitutions[restart.symbol] = restart.value;
+        }
       }
+    };
+    mlir::OwningOpRef<mlir::ModuleOp> module;
+    try {
+      module = importBranch(nullptr);
+    } catch (Choice &choice) {
+      module = importBranch(&choice);
+      choice.value = true;
+      mlir::ModuleOp second = importBranch(&choice).release();
+      second->setAttr(ModDialect::conditionAttr,
+                      mlir::StringAttr::get(context, choice.input));
+      module->push_back(second);
     }
+    importMetadata(*proto, *module);
+    return module;
   } catch (const Error &error) {
     fail(path, ": ", error.what());
   }

@@ -80,7 +80,10 @@ static Value importReshape(Node &n) {
   bool isBaked = count.getTerms().size() == 1 &&
                  product(shape).getTerms().size() == 1 &&
                  count.getDegree() != product(shape).getDegree();
-  if (isBaked && count.getDegree() > 1)
+  // That is no mistake in a merged decoder's step, which takes one token.
+  bool isStep = n.followsCache &&
+                count.divideExactly(product(shape)).value_or(0).getSymbol();
+  if (isBaked && !isStep && count.getDegree() > 1)
     fail(
         "cannot reshape ", toString(getShape(x)), " to ", toString(shape),
         "; the export seems to have fixed a size that its inputs call dynamic");

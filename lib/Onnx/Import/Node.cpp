@@ -126,11 +126,14 @@ Dim Node::unify(const Dim &a, const Dim &b) {
   require(!a.isAtMost(b - 1) && !b.isAtMost(a - 1), "sizes ", a, " and ", b,
           " must be equal");
   // Of two symbols, keep the name that the earlier input has.
-  for (Value argument : llvm::reverse(model.getArguments()))
+  llvm::SetVector<const Atom *> symbols;
+  for (Value argument : model.getArguments())
     for (const Dim &dim : getShape(argument))
-      for (const auto &[x, y] : {std::pair(a, b), {b, a}})
-        if (dim == x && x.getSymbol() && !y.uses(x.getSymbol()))
-          throw Restart{x.getSymbol(), y};
+      symbols.insert(dim.getSymbol());
+  for (const Atom *symbol : llvm::reverse(symbols))
+    for (const auto &[x, y] : {std::pair(a, b), {b, a}})
+      if (symbol && x.getSymbol() == symbol && !y.uses(symbol))
+        throw Restart{symbol, y};
   assumeAtMost(a, b);
   assumeAtMost(b, a);
   return b.isConstant() ? b : a;

@@ -106,6 +106,8 @@ public:
 
   mlir::func::FuncOp model;
   int64_t opset = 0;
+  /// Whether the node is in the graph that a merged decoder runs on its cache.
+  bool followsCache = false;
   SmallVector<Value> inputs;
   size_t outputCount = 0;
   std::map<std::string, Attribute, std::less<>> attributes;

@@ -27,6 +27,14 @@ static Results importRoute(Node &n, Selection select) {
   RouteOp route = createRoute(
       n.builder, n.loc, select, scores, getSplat(real) == 1 ? Value() : real,
       capacity, n.get<int64_t>("keep_first"), n.get<int64_t>("block"));
+  route.setKeepLast(n.getInt("keep_last", 0));
+  route.setUnit(
+      symbolizeRoutedUnit(n.getChoice("unit", {"block", "attention", "mlp"}))
+          .value_or(RoutedUnit::Block));
+  if (Value earlier = n.optional(2); earlier && getSplat(earlier) != 0)
+    route.getEarlierMutable().assign(earlier);
+  if (Value logits = n.optional(3))
+    route.getLogitsMutable().assign(logits);
   return {verified(route), route.getCounts()};
 }
 
@@ -36,6 +44,9 @@ void importer::registerRoutingOps(Registry &ops) {
   };
   ops["mod.RouteThreshold"] = [](Node &n) {
     return importRoute(n, Selection::Threshold);
+  };
+  ops["mod.RoutePredictor"] = [](Node &n) {
+    return importRoute(n, Selection::Predictor);
   };
   ops["mod.Gather"] = [](Node &n) {
     return verified(GatherOp::create(n.builder, n.loc, n.input(0), n.input(1)));

@@ -34,6 +34,19 @@ static bool isTranspose(const HostTensor &a, const HostTensor &b) {
   return true;
 }
 
+/// Whether the other graph of a merged decoder has other data of this name.
+static bool isTaken(nn::Builder &b, StringRef name, const HostTensor &data) {
+  const NamedTensors &weights = nn::getWeights(b.builder.getContext());
+  auto found = weights.find(name);
+  if (found == weights.end())
+    return false;
+  const HostTensor &other = found->second;
+  return other.getDType() != data.getDType() ||
+         other.getShape() != data.getShape() ||
+         (other.getElement(0) != data.getElement(0) &&
+          other.getBytes() != data.getBytes());
+}
+
 Value importer::WeightTable::add(nn::Builder &b, StringRef name,
                                  const HostTensor &data, bool isInitializer) {
   bool isFloat = getInfo(data.getDType()).isFloat;
@@ -53,7 +66,7 @@ Value importer::WeightTable::add(nn::Builder &b, StringRef name,
       return b.swapAxes(value, 0, 1);
   }
   std::string unique = name.str();
-  while (!names.insert(unique).second)
+  while (!names.insert(unique).second || isTaken(b, unique, data))
     unique += "_";
   Value weight = b.weight(unique, data);
   if (isMatrix)
