@@ -36,6 +36,7 @@ void mod::buildKernelPipeline(mlir::OpPassManager &passes,
                               const kernel::FusePassOptions &layout,
                               bool trains) {
   passes.addPass(nn::createDecomposePass());
+  passes.addNestedPass<mlir::ModuleOp>(nn::createDecomposePass());
   passes.addPass(kernel::createFusePass(layout));
   if (trains)
     passes.addPass(kernel::createSplitTrainingPass());
@@ -99,6 +100,7 @@ mlir::OwningOpRef<mlir::ModuleOp> Workbench::load(StringRef path) {
   check(mlir::verify(*module));
   mlir::PassManager passes(&context);
   passes.addPass(nn::createRaisePass());
+  passes.addNestedPass<mlir::ModuleOp>(nn::createRaisePass());
   check(passes.run(*module));
 
   NamedTensors used;

@@ -134,6 +134,11 @@ runtime::Entry EntryBuilder::build(const Geometries &geometries) {
   for (const Dim &slack : nn::getAssumptions(model))
     entry.assumptions.push_back({add(slack), describeAssumption(slack)});
   entry.name = model.getName();
+  if (auto flag =
+          model->getAttrOfType<mlir::StringAttr>(ModDialect::conditionAttr))
+    entry.condition =
+        std::ranges::find(entry.inputs, flag.str(), &runtime::Tensor::name) -
+        entry.inputs.begin();
   entry.workspace = add(
       model->getAttrOfType<nn::DimsAttr>(kernel::workspaceAttr).getValue()[0]);
   for (mlir::func::CallOp call : model.getOps<mlir::func::CallOp>())
@@ -145,9 +150,9 @@ runtime::Program mod::buildProgram(ArrayRef<mlir::func::FuncOp> entries,
                                    const Geometries &geometries,
                                    const WeightsLayout &weights) {
   runtime::Program program;
-  // The entries were cut from one function, so they number their checks alike.
+  // The entries number their checks alike, and the last knows them all.
   if (auto checks =
-          entries[0]->getAttrOfType<mlir::ArrayAttr>(kernel::checksAttr))
+          entries.back()->getAttrOfType<mlir::ArrayAttr>(kernel::checksAttr))
     for (StringRef check : checks.getAsValueRange<mlir::StringAttr>())
       program.checks.push_back(check.str());
   program.weightsHash = weights.hash;

@@ -3,6 +3,7 @@
 #include "Session.h"
 
 #include <algorithm>
+#include <utility>
 
 using namespace mod::runtime;
 
@@ -64,7 +65,7 @@ void Session::setEntry(std::string_view name) {
   if (found == program.entries.end())
     fail(MOD_INVALID_ARGUMENT, "the library has no entry '", std::string(name),
          "'");
-  entry = &*found;
+  entry = chosen = &*found;
   setProfiling(isProfiling);
 }
 
@@ -82,11 +83,27 @@ void Session::checkShape(const char *role, const Tensor &expected,
        printShape(expected.shape, print), ", got ", printShape(found));
 }
 
+void Session::pickBranch(const mod_tensor *inputs) {
+  const Entry *other = chosen + 1;
+  if (other == std::to_address(program.entries.end()) || other->condition < 0)
+    return;
+  const Tensor &port = other->inputs[other->condition];
+  const mod_tensor &flag = inputs[other->condition];
+  if (!flag.data || flag.memory != MOD_HOST ||
+      std::count(flag.shape, flag.shape + flag.rank, 0))
+    fail(MOD_INVALID_ARGUMENT, "input '", port.name,
+         "': expected one value in host memory, as it picks the graph to run");
+  const Entry *wanted = *static_cast<const char *>(flag.data) ? other : chosen;
+  if (std::exchange(entry, wanted) != wanted)
+    setProfiling(isProfiling);
+}
+
 void Session::bind(const mod_tensor *inputs) {
   if (!inputs && !entry->inputs.empty())
     fail(MOD_INVALID_ARGUMENT, "the inputs are null");
   for (size_t i = 0; i < entry->inputs.size(); ++i)
     checkType("input", entry->inputs[i], inputs[i]);
+  pickBranch(inputs);
   sizes.resize(entry->sizes.size());
   for (size_t i = 0; i < sizes.size(); ++i) {
     auto [op, a, b] = entry->sizes[i];

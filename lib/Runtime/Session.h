@@ -21,6 +21,8 @@ public:
   std::vector<mod_launch_profile> profile;
 
 private:
+  /// Switches to the graph of a merged decoder that the inputs ask for.
+  void pickBranch(const mod_tensor *inputs);
   /// Computes every size from the inputs' shapes, and checks those.
   void bind(const mod_tensor *inputs);
   void checkShape(const char *role, const Tensor &expected,
@@ -28,7 +30,8 @@ private:
   void checkStatus(uint64_t status) const;
 
   const Program &program;
-  const Entry *entry = program.entries.data();
+  /// The entry that the caller chose, and the one that runs for it.
+  const Entry *chosen = program.entries.data(), *entry = chosen;
   bool isProfiling = false;
   std::vector<int64_t> sizes;
 };

@@ -74,9 +74,11 @@ struct Entry {
   std::vector<NamedSize> assumptions;
   SizeId workspace = 0;
   std::vector<Launch> launches;
+  /// The boolean input that makes this entry run instead of the one before it.
+  int64_t condition = -1;
   auto fields() {
     return std::tie(name, sizes, inputs, outputs, assumptions, workspace,
-                    launches);
+                    launches, condition);
   }
 };
 
@@ -133,7 +135,7 @@ struct GpuKernel {
 /// What mod_get_program returns. A process that links several libraries runs
 /// them all on the first one's runtime, so that checks the version of the rest.
 struct Library {
-  static constexpr int64_t currentVersion = 1;
+  static constexpr int64_t currentVersion = 2;
   int64_t version;
   /// A serialised Program.
   const char *program;

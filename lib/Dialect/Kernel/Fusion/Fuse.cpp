@@ -3,6 +3,7 @@
 #include "KernelBuilder.h"
 #include "mlir/IR/Iterators.h"
 #include "mod/Dialect/Kernel/Passes.h"
+#include "mod/Dialect/Mod/Cache.h"
 #include "mod/Dialect/NN/Builder.h"
 
 namespace mod::kernel {
@@ -91,7 +92,26 @@ namespace {
 struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
   using ModelPass::ModelPass;
 
+  /// A merged decoder's second graph becomes the entry after the first.
   void run(mlir::func::FuncOp model) override {
+    auto branches = getBranches(model);
+    mlir::func::FuncOp first = fuse(model);
+    if (branches.size() == 1)
+      return;
+    mlir::func::FuncOp second = branches[1];
+    Operation *nested = second->getParentOp();
+    second->moveAfter(first);
+    second.setName(toText(first.getName(), ".cached"));
+    second->setAttr(ModDialect::conditionAttr,
+                    nested->getAttr(ModDialect::conditionAttr));
+    if (mlir::Attribute checks = first->getAttr(checksAttr))
+      second->setAttr(checksAttr, checks);
+    nested->erase();
+    fuse(second);
+  }
+
+  mlir::func::FuncOp fuse(mlir::func::FuncOp model) {
+    resolvePredictors(model);
     nn::removeRedundancy(model);
     checkSlotsStayApart(model, stopsAtCounts);
     if (operandType != "f32" && nn::hasGradients(model))
@@ -115,6 +135,7 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
           if (mlir::isOpTriviallyDead(op))
             op->erase();
         });
+    return host.getFunction();
   }
 };
 } // namespace

@@ -178,7 +178,12 @@ std::pair<Value, int64_t> Host::addCheck(mlir::Operation *op,
                             "is out of range: ", nn::describe(op),
                             " looks it up among ", extent, " entries");
   auto entry = checks.try_emplace(op, builder.getStringAttr(text)).first;
-  function->setAttr(checksAttr,
-                    builder.getArrayAttr(llvm::to_vector(checks.values())));
-  return {status, (entry - checks.begin() + 1) << runtime::faultIndexBits};
+  // A merged decoder's second graph goes on from the checks of its first.
+  SmallVector<mlir::Attribute> all;
+  if (auto earlier = model->getAttrOfType<mlir::ArrayAttr>(checksAttr))
+    llvm::append_range(all, earlier);
+  int64_t number = std::ssize(all) + (entry - checks.begin()) + 1;
+  llvm::append_range(all, checks.values());
+  function->setAttr(checksAttr, builder.getArrayAttr(all));
+  return {status, number << runtime::faultIndexBits};
 }
