@@ -88,19 +88,24 @@ def test_rows(width, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("mode", "capacity", "keep_first", "longest"),
-    [("topk", "0.29", 0, 128 * 1024), ("topk", "1/8", 5, 2500), ("topk", "1", 0, 99), ("threshold", "0.5", 2, 2500)],
+    ("mode", "capacity", "keep_first", "keep_last", "longest"),
+    [
+        ("topk", "0.29", 0, 0, 128 * 1024),
+        ("topk", "1/8", 5, 2, 2500),
+        ("topk", "1", 0, 0, 99),
+        ("threshold", "0.5", 2, 1100, 2500),
+    ],
 )
-def test_selection(mode, capacity, keep_first, longest, tmp_path):
+def test_selection(mode, capacity, keep_first, keep_last, longest, tmp_path):
     path = tmp_path / "route.mlir"
-    path.write_text(MODEL.format(mode, capacity, keep_first))
+    path.write_text(MODEL.format(mode, capacity, keep_first, keep_last))
     library = Library(rewrite(path, "route.onnx"))
     for length in [1, 2, 7, 100, 1025, longest]:
         scores, real = make_batch(length)
         if length > 2500:
             scores, real = scores[[0, 4]], real[[0, 4]]
         feed = {"input_0": scores, "input_1": real}
-        expected = [select(s, r, mode, capacity, keep_first) for s, r in zip(scores, real, strict=True)]
+        expected = [select(s, r, mode, capacity, keep_first, keep_last) for s, r in zip(scores, real, strict=True)]
         rows = np.zeros_like(library.load()(**feed)["output_0"])
         for row, chosen in zip(rows, expected, strict=True):
             row[: len(chosen)] = chosen

@@ -3,9 +3,10 @@
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from harness import CPUS, assert_close, build, rewrite, run_onnxruntime
-from reference import run_masked, select
+from reference import run_masked, run_router, select
 from transformer import Config, make_inputs, write
 
 CONFIGS = {
@@ -31,33 +32,87 @@ def test_dense_and_full_capacity_match_onnxruntime(path, cpu):
             assert_close(got, run_onnxruntime(path, feed)["output"], feed["attention_mask"] == 1)
 
 
+def read_weights(path):
+    return {w.name: onnx.numpy_helper.to_array(w) for w in onnx.load(path).graph.initializer}
+
+
 @pytest.mark.parametrize(
-    ("block", "mode", "gate", "keys", "router"),
+    ("block", "unit", "mode", "gate", "keys", "router"),
     [
-        (1, "topk", "raw", "routed", "linear"),
-        (2, "topk", "one", "all", "normed"),
-        (0, "threshold", "sigmoid", "routed", "random"),
-        (2, "threshold", "raw", "all", "linear"),
+        (1, "block", "topk", "raw", "routed", "linear"),
+        (2, "block", "topk", "one", "all", "normed"),
+        (0, "block", "threshold", "sigmoid", "routed", "random"),
+        (2, "attention", "threshold", "raw", "all", "linear"),
+        (0, "mlp", "predictor", "raw", "all", "linear"),
+        (2, "both", "predictor", "sigmoid", "routed", "normed"),
     ],
 )
-def test_routing_matches_a_masked_dense_model(path, block, mode, gate, keys, router):
-    options = f"blocks={block} capacity=0.4 keep-first=1 select={mode} gate={gate} keys={keys} router={router}"
-    routed = rewrite(path, "routed.onnx", f"--mod-convert={options}", "--mod-expose")
-    weights = {w.name: onnx.numpy_helper.to_array(w) for w in onnx.load(routed).graph.initializer}
+def test_routing_matches_a_masked_dense_model(path, block, unit, mode, gate, keys, router):
+    last = 2 if keys == "all" else 0
+    options = f"blocks={block} unit={unit} select={mode} gate={gate} keys={keys} router={router} keep-last={last}"
+    routed = rewrite(rewrite(path, "first.onnx", f"--mod-convert={options} capacity=0.4"), "r.onnx", "--mod-expose")
+    labels = {u: f"{block}.{u}" for u in ("attention", "mlp")} if unit == "both" else {unit: block}
+    weights, model = read_weights(routed), build(routed)
+    for feed in FEEDS:
+        real = feed["attention_mask"] == 1
+        for got in (model(**feed), run_onnxruntime(routed, feed)):
+            units = {}
+            for name, label in labels.items():
+                scores, chosen = got[f"mod.scores.{label}"], np.zeros_like(real)
+                logits = got[f"mod.logits.{label}"] if mode == "predictor" else scores
+                for b, rows in enumerate(got[f"mod.rows.{label}"]):
+                    assert rows[rows >= 0].tolist() == select(logits[b], real[b], mode, "0.4", 1, last)
+                    chosen[b, rows[rows >= 0]] = True
+                units[name] = chosen, {"raw": scores, "sigmoid": 1 / (1 + np.exp(-scores)), "one": 1}[gate]
+            expected, inputs = run_masked(path, block, feed, units, keys == "routed")
+            assert_close(got["output"], expected, real)
+            for name, label in labels.items() if router != "random" else ():
+                scores, logits = run_router(weights, label, inputs[name], router == "normed")
+                assert_close(got[f"mod.scores.{label}"], scores, real)
+                if mode == "predictor":
+                    assert_close(got[f"mod.logits.{label}"], logits, real)
+
+
+@pytest.mark.parametrize(
+    ("converted", "meanwhile"), [("threshold", "select=topk"), ("predictor", "select=topk"), ("predictor", "")]
+)
+def test_router_loss(tmp_path, converted, meanwhile):
+    path = write(CONFIGS["gpt2"], tmp_path / "dense.onnx")
+    options = f"--mod-convert=blocks=0,2 unit=block,both capacity=0.3 keep-last=1 select={converted}"
+    routed = rewrite(
+        rewrite(path, "routed.onnx", options), "loss.onnx", f"--mod-router-loss={meanwhile}", "--mod-expose"
+    )
     model = build(routed)
     for feed in FEEDS:
         real = feed["attention_mask"] == 1
         for got in (model(**feed), run_onnxruntime(routed, feed)):
-            scores, chosen = got[f"mod.scores.{block}"], np.zeros_like(real)
-            for b, rows in enumerate(got[f"mod.rows.{block}"]):
-                assert rows[rows >= 0].tolist() == select(scores[b], real[b], mode, "0.4", 1)
-                chosen[b, rows[rows >= 0]] = True
-            gates = {"raw": scores, "sigmoid": 1 / (1 + np.exp(-scores)), "one": 1}[gate]
-            expected, x = run_masked(path, block, feed, chosen, gates, keys == "routed")
-            assert_close(got["output"], expected, real)
-            if router != "random":
-                x = x / np.sqrt((x * x).mean(-1, keepdims=True)) if router == "normed" else x
-                assert_close(scores, x @ weights[f"mod.router.{block}.weight"], real)
+            losses = []
+            for label in ("0", "2.attention", "2.mlp"):
+                scores, target = got[f"mod.scores.{label}"], np.zeros_like(real)
+                logits = got[f"mod.logits.{label}"] if converted == "predictor" else scores
+                for b, rows in enumerate(got[f"mod.rows.{label}"]):
+                    top = select(scores[b], real[b], "topk", "0.3", 1, 1)
+                    wanted = top if meanwhile else select(logits[b], real[b], converted, "0.3", 1, 1)
+                    assert rows[rows >= 0].tolist() == wanted
+                    target[b, top] = True
+                z, t = logits[real], target[real]
+                cells = [(z > 0) & t, (z > 0) & ~t, (z <= 0) & t, (z <= 0) & ~t]
+                assert_close(got[f"mod.confusion.{label}"], np.sum(cells, 1))
+                losses.append(np.logaddexp(0, np.where(t, -z, z)).mean())
+            assert_close(got["mod.router_loss"], np.array(np.mean(losses)))
+
+
+def test_saved_weights_are_the_parameters_and_load_back(tmp_path):
+    path = write(CONFIGS["llama"], tmp_path / "dense.onnx")
+    file = tmp_path / "weights.safetensors"
+    routed = rewrite(path, "routed.onnx", "--mod-convert=select=predictor", f"--mod-save-weights=file={file}")
+    saved, stored = load_file(file), read_weights(routed)
+    # What is left out is RoPE's frequencies.
+    assert {stored[name].shape for name in stored.keys() - saved.keys()} == {(10,)}
+    assert all(np.array_equal(w, stored[name]) for name, w in saved.items())
+    save_file({name: 2 * w + 1 for name, w in saved.items()}, file)
+    loaded = read_weights(rewrite(routed, "loaded.onnx", f"--mod-load-weights=file={file}"))
+    assert all(np.array_equal(2 * w + 1, loaded[name]) for name, w in saved.items())
 
 
 def test_random_scores_are_gaussian_and_portable(tmp_path):
@@ -79,16 +134,17 @@ def test_a_sequence_ignores_padding_and_its_batch(path):
     assert_close(together[1:2, :37], model(**alone)["output"])
 
 
-def test_a_threshold_is_causal(tmp_path):
+@pytest.mark.parametrize("mode", ["threshold", "predictor"])
+def test_causal_selection_ignores_later_tokens(tmp_path, mode):
     path = write(CONFIGS["llama"], tmp_path / "dense.onnx")
-    model = build(rewrite(path, "routed.onnx", "--mod-convert=preset=paper blocks=all select=threshold"))
+    model = build(rewrite(path, "routed.onnx", f"--mod-convert=preset=paper blocks=all select={mode}"))
     feed = make_inputs([150])
     prefix = {name: array[:, :80] for name, array in feed.items()}
     assert_close(model(**feed)["output"][:, :80], model(**prefix)["output"])
 
 
 def test_set_gives_what_convert_gives(path):
-    wanted = "capacity=0.75 select=threshold keep-first=3 gate=sigmoid"
+    wanted = "capacity=0.75 select=predictor keep-first=3 keep-last=2 gate=sigmoid"
     direct = rewrite(path, "direct.onnx", f"--mod-convert={wanted}")
     changed = rewrite(rewrite(path, "first.onnx", "--mod-convert"), "changed.onnx", f"--mod-set={wanted}")
     assert_close(run_onnxruntime(changed, FEEDS[2])["output"], run_onnxruntime(direct, FEEDS[2])["output"])

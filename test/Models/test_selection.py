@@ -12,7 +12,8 @@ MODEL = """
 !rows = tensor<?x?xi64, #nn.dims<B, K>>
 !counts = tensor<?xi64, #nn.dims<B>>
 func.func @main(%scores: !scores, %real: !real) -> (!rows, !counts) {{
-  %rows, %counts = mod.route {} %scores real %real {{block = 0, capacity = "{}", keep_first = {}}}
+  %rows, %counts = mod.route {} %scores real %real
+      {{block = 0, capacity = "{}", keep_first = {}, keep_last = {}}}
       : (!scores, !real) -> (!rows, !counts)
   return %rows, %counts : !rows, !counts
 }}
@@ -28,24 +29,24 @@ def make_batch(length):
 
 
 @pytest.mark.parametrize(
-    ("mode", "capacity", "keep_first"),
+    ("mode", "capacity", "keep_first", "keep_last"),
     [
-        ("topk", "0.29", 0),
-        ("topk", "0.3333333333333333", 1),
-        ("topk", "1/8", 5),
-        ("topk", "1", 0),
-        ("threshold", "0.5", 0),
-        ("threshold", "0.5", 2),
+        ("topk", "0.29", 0, 0),
+        ("topk", "0.3333333333333333", 1, 0),
+        ("topk", "1/8", 5, 2),
+        ("topk", "1", 0, 0),
+        ("threshold", "0.5", 0, 3),
+        ("threshold", "0.5", 2, 0),
     ],
 )
-def test_selection(mode, capacity, keep_first, tmp_path):
+def test_selection(mode, capacity, keep_first, keep_last, tmp_path):
     path = tmp_path / "route.mlir"
-    path.write_text(MODEL.format(mode, capacity, keep_first))
+    path.write_text(MODEL.format(mode, capacity, keep_first, keep_last))
     exported = rewrite(path, "route.onnx")
     model = build(exported)
     for length in [*range(1, 9), 99, 100, 1000]:
         scores, real = make_batch(length)
-        expected = [select(s, r, mode, capacity, keep_first) for s, r in zip(scores, real, strict=True)]
+        expected = [select(s, r, mode, capacity, keep_first, keep_last) for s, r in zip(scores, real, strict=True)]
         feed = {"input_0": scores, "input_1": real}
         for got in (model(**feed), run_onnxruntime(exported, feed)):
             assert [rows[:count].tolist() for rows, count in zip(*got.values(), strict=True)] == expected

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime, write_text_model
-from mod_mlir._tools import find_tool, run_tool
+from mod_mlir._tools import Error, find_tool, run_tool
 from op_cases import Case
 from transformer import make_inputs
 
@@ -32,6 +32,64 @@ def test_a_branch_that_shapes_decide(tmp_path):
         width = Shape<start = 1>(x) \n c = Equal(width, three)
         y = If(c) <then_branch = a () => (t) { t = Neg(x) }, else_branch = b () => (e) { e = Identity(x) }> }"""
     assert_close(build(write_text_model(tmp_path / "m.onnx", text))(x=X)["y"], -X)
+
+
+def test_a_branch_that_an_input_decides(tmp_path):
+    text = """main (float[N, 3] x, int64[M] i, bool[1] flag) => (y) {
+        y = If(flag) <then_branch = a () => (t) <float[2, 3] w = {1, 2, 3, 4, 5, 6}> { t = Gather(w, i) },
+                      else_branch = b () => (e) <float[1, 3] w = {7, 8, 9}> { g = Gather(x, i) \n e = Add(g, w) }> }"""
+    path = write_text_model(tmp_path / "m.onnx", text)
+    exported = rewrite(path, "exported.onnx")
+    model = build(exported)
+    for flag, entries in [(False, "N"), (True, "2"), (False, "N")]:
+        feed = {"x": X, "i": np.array([1, 0, 1]), "flag": np.array([flag])}
+        for got in (model(**feed), run_onnxruntime(exported, feed)):
+            assert_close(got["y"], run_onnxruntime(path, feed)["y"])
+        with pytest.raises(Error, match=f"index 2 .* among {entries} entries"):
+            model(**feed | {"i": np.array([2])})
+    with pytest.raises(Error, match="input 'flag': expected one value in host memory"):
+        model(**feed | {"flag": np.array([], bool)})
+
+
+@pytest.mark.parametrize("training", [[], ["true"]])
+def test_dropout_keeps_its_ratio_and_changes_nothing(folder, training):
+    model = onnx.load("dense.onnx")
+    ratios = {"Softmax": 0.25, "Gelu": 0.125, "LayerNormalization": 0.0}
+    nodes = []
+    for node in model.graph.node:
+        nodes.append(node)
+        if node.op_type in ratios:
+            nodes.append(onnx.helper.make_node("Dropout", [f"{node.name}.in", node.op_type, *training], node.output))
+            node.output[0] = f"{node.name}.in"
+    constants = {"true": np.array(True)} | {name: np.array(ratio, "f4") for name, ratio in ratios.items()}
+    weights = [*model.graph.initializer, *(onnx.numpy_helper.from_array(c, name) for name, c in constants.items())]
+    model.graph.CopyFrom(onnx.helper.make_graph(nodes, "main", model.graph.input, model.graph.output, weights))
+    onnx.save(model, "dropout.onnx")
+
+    routed = rewrite(folder / "dropout.onnx", "routed.onnx", "--mod-convert")
+    text = run_tool("mod-opt", routed)
+    assert (text.count("dropout = 2.500000e-01"), text.count("nn.map dropout")) == (2, 2)
+    assert "dense<1.250000e-01>" in text
+    feed = make_inputs([9, 4])
+    expected = run_onnxruntime(folder / "model.onnx", feed)["output"]
+    for got in (build(routed)(**feed), run_onnxruntime(routed, feed)):
+        assert_close(got["output"], expected, feed["attention_mask"] == 1)
+
+
+@pytest.mark.parametrize(
+    ("op", "text"),
+    [
+        ("nn.map dropout %x, %x : (!x, !x)", "whose ratio is not a constant"),
+        ("nn.map dropout_factor %i, %i, %x : (!i, !i, !x)", "which draws dropout for training"),
+        ("nn.put %x, %i, %x {accumulate} : (!x, !i, !x)", "'nn.put', which accumulates"),
+        ("nn.norm_backward rms %x, %x {epsilon = 0.0 : f32} : (!x, !x)", "'nn.norm_backward', which only training has"),
+    ],
+)
+def test_ops_that_onnx_lacks(folder, op, text):
+    body = f"func.func @main(%x: !x, %i: !i) -> !x {{ %y = {op} -> !x \n return %y : !x }}"
+    (folder / "m.mlir").write_text(f"!x = tensor<2x2xf32> \n !i = tensor<2xi64> \n {body}")
+    assert_refused("mod-opt m.mlir -o out.onnx", "cannot export", text)
+    assert not list(folder.glob("out.*"))
 
 
 def test_bfloat16(tmp_path):
@@ -152,6 +210,9 @@ def test_newer_formats_are_refused(folder):
         ('y = Einsum<equation = "ijk->m">(x)', "is not valid"),
         ("y = Resize(x, , {2.0})", "expected one size or scale per axis"),
         ("y = Softmax(i)", "expected floats, got i64"),
+        ("y = Dropout(x, #1.0, i)", "expected a constant ratio in [0, 1) in training mode"),
+        ("y = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 2>(x)", "no fewer heads than groups"),
+        ("y = com.microsoft.GroupQueryAttention<smooth_softmax = 1>(x)", "smooth_softmax is not supported"),
         ("y = If(i) <then_branch = a () => (x) {}>", "static shapes do not decide"),
     ],
 )
