@@ -91,26 +91,42 @@ void Product::copyPanel(Function &f, const Block &block, const Panel &panel,
     });
 }
 
+static void prefetchToL2(Emitter &e, ArrayRef<Memory> places) {
+  for (const Memory &place : places)
+    mlir::LLVM::Prefetch::create(e, place.pointer, /*rw=*/0, /*hint=*/2,
+                                 /*cache=*/1);
+}
+
 /// Lines count in the order in which the panel is copied or read.
 void Product::prefetch(Function &f, const Block &block, const Panel &panel,
                        Val line) {
   int64_t width = f.isa.getPanelWidth();
   Val element = line * floatsPerLine;
-  std::optional<Memory> source;
-  if (operands.packed) {
-    source = panel.memory + element;
-  } else {
-    Val k =
-        operands.isTransposed ? line / width * floatsPerLine : element / width;
-    Val column = (operands.isTransposed ? line : element) % width;
-    Leading index = getRhsRow(block, minimum(panel.start + k, total - 1));
-    index.push_back(
-        minimum(panel.number * width + column, f.get(operands.columns) - 1));
-    source = f.findSource(operands.rhs, index);
-  }
-  if (source)
-    mlir::LLVM::Prefetch::create(f.e, source->pointer, /*rw=*/0, /*hint=*/2,
-                                 /*cache=*/1);
+  if (operands.packed)
+    return prefetchToL2(f.e, panel.memory + element);
+  Val k =
+      operands.isTransposed ? line / width * floatsPerLine : element / width;
+  Val column = (operands.isTransposed ? line : element) % width;
+  Leading index = getRhsRow(block, minimum(panel.start + k, total - 1));
+  index.push_back(
+      minimum(panel.number * width + column, f.get(operands.columns) - 1));
+  prefetchToL2(f.e, f.findAccesses(operands.rhs, index));
+}
+
+/// The rows of a tile are too short for the processor to see a stream in them.
+void Product::prefetchEpilogue(Function &f, const Block &block, Val first,
+                               Val panel) {
+  int64_t width = f.isa.getPanelWidth();
+  Val last = f.get(operands.columns) - 1;
+  f.e.loop(first, minimum(first + f.isa.matmul.rows, block.count), 1,
+           [&](Val i) {
+             Leading row = getResultRow(block, i);
+             row.append({Val(), f.e.real(0)});
+             for (int64_t end = width; end > 0; end -= floatsPerLine) {
+               row.end()[-2] = minimum(panel * width + (end - 1), last);
+               prefetchToL2(f.e, f.findAccesses(operands.epilogue, row));
+             }
+           });
 }
 
 //===----------------------------------------------------------------------===//
@@ -151,6 +167,7 @@ void Product::runTiles(Function &f, const Block &block, const Panel &panel,
       sums.values = e.when(panel.start > 0, sums.values, [&] {
         return Tile::load(f, shape, saved + row * width, width).values;
       });
+    e.when(isLast, [&] { prefetchEpilogue(f, block, row, panel.number); });
     TileRows rows = getTileRows(f, row);
     Val ahead = minimum(row / shape.rows * share, next.depth);
     Val line = ahead * width / floatsPerLine;

@@ -78,6 +78,7 @@ private:
   void copyPanel(Function &f, const Block &block, const Panel &panel, Val begin,
                  Val end);
   void prefetch(Function &f, const Block &block, const Panel &panel, Val line);
+  void prefetchEpilogue(Function &f, const Block &block, Val first, Val panel);
   void finish(Function &f, const Block &block, Val first, Val panel,
               const Tile &sums);
   void runTiles(Function &f, const Block &block, const Panel &panel,

@@ -231,14 +231,24 @@ Val Regions::emitPerLane(ReduceOp op, Width width) {
                 })[0];
 }
 
-std::optional<Memory> Regions::findSource(Region &region,
+SmallVector<Memory> Regions::findAccesses(Region &region,
                                           ArrayRef<Lanes> arguments) {
-  auto load =
-      region.front().getTerminator()->getOperand(0).getDefiningOp<LoadOp>();
-  if (!load)
-    return std::nullopt;
-  run(region, arguments); // Nothing uses the element that this loads.
-  return locate(load.getBuffer(), load.getOffset());
+  for (auto [argument, value] :
+       llvm::zip_equal(region.getArguments(), arguments))
+    values[argument] = value;
+  SmallVector<Memory> found;
+  for (Operation &op : region.front().without_terminator()) {
+    auto load = dyn_cast<LoadOp>(op);
+    if (load && !load.getGuard() && load.getType().isFloat())
+      found.push_back(locate(load.getBuffer(), load.getOffset()));
+    if (auto store = dyn_cast<StoreOp>(op))
+      found.push_back(locate(store.getBuffer(), store.getOffset()));
+    if (op.getNumResults()) {
+      Lanes result = load ? emit(load, {}) : emitArithmetic(&op, 0);
+      values[op.getResult(0)] = result;
+    }
+  }
+  return found;
 }
 
 Vals Regions::run(Region &region, ArrayRef<Lanes> arguments, int64_t lanes,

@@ -42,8 +42,9 @@ public:
     return values.at(scalar).multiple;
   }
   Memory getMemory(mlir::Value buffer) const;
-  /// Where the element that `region` gives lies, if it is just loaded.
-  std::optional<Memory> findSource(mlir::Region &region,
+  /// The floats that `region` would read or write for one element, other than
+  /// by a guarded load. It has no effect: LLVM drops all but the addresses.
+  SmallVector<Memory> findAccesses(mlir::Region &region,
                                    ArrayRef<Lanes> arguments);
 
 protected:
