@@ -3,6 +3,7 @@
 #include "Library.h"
 #include "mlir/IR/Verifier.h"
 #include "mod/Autodiff/Autodiff.h"
+#include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Model.h"
 #include "mod/Support/Files.h"
 #include "llvm/IR/Module.h"
@@ -61,6 +62,50 @@ static void writeLibrary(ArrayRef<FuncOp> entries, const Backend &backend,
   files.open(output) << linkLibrary(program, object, output);
 }
 
+/// Fuses a copy of `model` that decodes, and makes it the last entry of
+/// `module`.
+static void addDecoder(Workbench &bench, mlir::ModuleOp module,
+                       mlir::ModuleOp model, kernel::FusePassOptions layout,
+                       bool isStep) {
+  mlir::OwningOpRef<mlir::ModuleOp> copy = model.clone();
+  FuncOp function = nn::getModel(*copy);
+  function.setName(isStep ? "step" : "prefill");
+  if (auto checks = module.getBody()->back().getAttr(kernel::checksAttr))
+    function->setAttr(kernel::checksAttr, checks);
+  layout.step = isStep;
+  mlir::PassManager passes(&bench.context);
+  buildFusionPipeline(passes, layout);
+  bench.check(passes.run(*copy));
+  copy->getBody()->front().moveBefore(module.getBody(),
+                                      module.getBody()->end());
+}
+
+/// Replaces the model by the library's entries, and the kernels that they
+/// launch.
+static void buildEntries(Workbench &bench, mlir::ModuleOp module,
+                         const kernel::FusePassOptions &layout,
+                         const CompileOptions &options) {
+  mlir::PassManager decoding(&bench.context), fusion(&bench.context),
+      launches(&bench.context);
+  mlir::OwningOpRef<mlir::ModuleOp> decoder;
+  if (options.decode) {
+    decoder = module.clone();
+    DecodePassOptions cache;
+    cache.cacheType = layout.operandType;
+    decoding.addPass(createDecodePass(cache));
+    bench.check(decoding.run(*decoder));
+  }
+  buildFusionPipeline(fusion, layout);
+  if (!options.train.empty())
+    fusion.addPass(kernel::createSplitTrainingPass());
+  bench.check(fusion.run(module));
+  if (options.decode)
+    for (bool isStep : {false, true})
+      addDecoder(bench, module, *decoder, layout, isStep);
+  buildLaunchPipeline(launches);
+  bench.check(launches.run(module));
+}
+
 /// Runs the stages up to that of `options`, and writes what the last one made.
 static void runStages(Workbench &bench, mlir::ModuleOp module,
                       const CompileOptions &options, StringRef output,
@@ -80,9 +125,7 @@ static void runStages(Workbench &bench, mlir::ModuleOp module,
       module.walk([](nn::WeightOp w) { nn::getData(w); });
     }));
 
-  mlir::PassManager passes(&bench.context);
-  buildKernelPipeline(passes, backend->getLayout(), !options.train.empty());
-  bench.check(passes.run(module));
+  buildEntries(bench, module, backend->getLayout(), options);
   if (stopsAt(Stage::Kernel, module))
     return;
 
@@ -121,6 +164,10 @@ mod::prepare(Workbench &bench, StringRef input, const CompileOptions &options) {
   require(parsed, "option '--passes': ", StringRef(complaint).rtrim());
   require(options.recompute.empty() || !options.train.empty(),
           "option '--recompute' needs --train");
+  require(!options.decode || options.train.empty(),
+          "options '--decode' and '--train' need a library each");
+  if (options.decode || !options.train.empty())
+    passes.addPass(createDropCachePass());
   if (!options.train.empty())
     passes.addPass(autodiff::createGradPass(
         {options.train, options.recompute, /*train=*/true}));

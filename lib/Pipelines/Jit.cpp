@@ -39,7 +39,7 @@ static std::string getKey(mlir::ModuleOp module,
   os << MOD_VERSION
      << compiler.getLastModificationTime().time_since_epoch().count() << ' '
      << compiler.getSize() << createBackend(module, options)->getTarget()
-     << options.cpu << options.train.empty()
+     << options.cpu << options.train.empty() << options.decode
      << (options.precision ? int(*options.precision) : -1);
   module.print(os, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope());
   const NamedTensors &weights = nn::getWeights(module.getContext());

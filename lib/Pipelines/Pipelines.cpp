@@ -32,14 +32,14 @@ void mod::registerDialects(mlir::DialectRegistry &registry) {
   mlir::registerNVVMDialectTranslation(registry);
 }
 
-void mod::buildKernelPipeline(mlir::OpPassManager &passes,
-                              const kernel::FusePassOptions &layout,
-                              bool trains) {
+void mod::buildFusionPipeline(mlir::OpPassManager &passes,
+                              const kernel::FusePassOptions &layout) {
   passes.addPass(nn::createDecomposePass());
   passes.addNestedPass<mlir::ModuleOp>(nn::createDecomposePass());
   passes.addPass(kernel::createFusePass(layout));
-  if (trains)
-    passes.addPass(kernel::createSplitTrainingPass());
+}
+
+void mod::buildLaunchPipeline(mlir::OpPassManager &passes) {
   passes.addNestedPass<mlir::func::FuncOp>(kernel::createElideCopiesPass());
   passes.addPass(kernel::createOutlinePass());
   passes.addNestedPass<mlir::func::FuncOp>(kernel::createPlanMemoryPass());
@@ -53,7 +53,10 @@ void mod::registerPasses() {
   kernel::registerKernelPasses();
   mlir::PassPipelineRegistration<>(
       "mod-to-kernels", "Decomposes, fuses, outlines and plans memory",
-      [](mlir::OpPassManager &passes) { buildKernelPipeline(passes, {}); });
+      [](mlir::OpPassManager &passes) {
+        buildFusionPipeline(passes, {});
+        buildLaunchPipeline(passes);
+      });
 }
 
 Workbench::Workbench() : context(mlir::MLIRContext::Threading::DISABLED) {

@@ -146,6 +146,41 @@ runtime::Entry EntryBuilder::build(const Geometries &geometries) {
   return entry;
 }
 
+/// The most that the model accepts of the size `total`, whatever the others.
+static int64_t findLimit(mlir::func::FuncOp model, const Dim &total) {
+  return *llvm::partition_point(
+             llvm::seq<int64_t>(2, INT32_MAX),
+             [&](int64_t n) {
+               return n < INT32_MAX - 1 &&
+                      llvm::none_of(
+                          nn::getAssumptions(model),
+                          [&](const Dim &slack) {
+                            Dim bound =
+                                slack.substitute([&](const Atom *symbol) {
+                                  return Dim(symbol) == total
+                                             ? std::optional<Dim>(n)
+                                             : std::nullopt;
+                                });
+                            return bound.isAtMost(-1);
+                          });
+             }) -
+         1;
+}
+
+static runtime::Decoding describeDecoding(mlir::func::FuncOp model) {
+  runtime::Decoding decoding;
+  auto caches = model->getAttrOfType<mlir::DenseI64ArrayAttr>(nn::cachesAttr);
+  if (!caches)
+    return decoding;
+  for (int64_t i = 0; i + 1 < caches.size(); i += 2)
+    decoding.caches.push_back({caches[i], caches[i + 1]});
+  for (StringRef label : model->getAttrOfType<mlir::ArrayAttr>(nn::routersAttr)
+                             .getAsValueRange<mlir::StringAttr>())
+    decoding.routers.push_back(label.str());
+  decoding.mostTokens = findLimit(model, Dim::symbol("mod.total"));
+  return decoding;
+}
+
 runtime::Program mod::buildProgram(ArrayRef<mlir::func::FuncOp> entries,
                                    const Geometries &geometries,
                                    const WeightsLayout &weights) {
@@ -155,6 +190,8 @@ runtime::Program mod::buildProgram(ArrayRef<mlir::func::FuncOp> entries,
           entries.back()->getAttrOfType<mlir::ArrayAttr>(kernel::checksAttr))
     for (StringRef check : checks.getAsValueRange<mlir::StringAttr>())
       program.checks.push_back(check.str());
+  if (mlir::func::FuncOp last = entries.back(); last.getName() == "step")
+    program.decoding = describeDecoding(last);
   program.weightsHash = weights.hash;
   program.weightsBytes = weights.bytes;
   for (StringRef name : geometries.keys())

@@ -1,6 +1,6 @@
 //===- Api.cpp - The C API ------------------------------------------------===//
 
-#include "Session.h"
+#include "Generate.h"
 
 #include <cstdio>
 #include <dlfcn.h>
@@ -13,6 +13,7 @@ struct mod_model : Model {
 };
 struct mod_session : Session {
   using Session::Session;
+  Decoder decoder{*this};
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -123,6 +124,59 @@ mod_status mod_session_synchronize(mod_session *session) {
 
 size_t mod_session_workspace_bytes(const mod_session *session) {
   return session->executor->getWorkspaceBytes();
+}
+
+mod_status mod_session_append(mod_session *session, const int32_t *sequences,
+                              const mod_tensor *inputs,
+                              const mod_tensor *outputs) {
+  return guard(session && inputs && outputs,
+               [&] { session->decoder.append(sequences, inputs, outputs); });
+}
+
+mod_status mod_session_rewind(mod_session *session, int32_t sequence,
+                              int64_t length) {
+  return guard(session, [&] { session->decoder.rewind(sequence, length); });
+}
+
+void mod_session_reset(mod_session *session) { session->decoder.reset(); }
+
+int64_t mod_session_length(const mod_session *session, int32_t sequence) {
+  return session->decoder.getLength(sequence);
+}
+
+size_t mod_session_cache_bytes(const mod_session *session) {
+  return session->decoder.getCacheBytes();
+}
+
+const char *mod_model_router(const mod_model *model, size_t router) {
+  const std::vector<std::string> &labels = model->program.decoding.routers;
+  return router < labels.size() ? labels[router].c_str() : nullptr;
+}
+
+const int64_t *mod_session_taken(const mod_session *session, int32_t sequence,
+                                 size_t router, size_t *count) {
+  std::span<const int64_t> taken = session->decoder.getTaken(sequence, router);
+  *count = taken.size();
+  return taken.data();
+}
+
+mod_status mod_session_generate(mod_session *session,
+                                const int64_t *const *prompts,
+                                const size_t *lengths, size_t count,
+                                const mod_sampling *sampling,
+                                mod_token_handler handler, void *context) {
+  bool hasArguments = session && prompts && lengths && sampling && handler &&
+                      (sampling->stop_tokens || !sampling->stop_count);
+  return guard(hasArguments, [&] {
+    std::vector<std::span<const int64_t>> spans;
+    spans.reserve(count);
+    for (size_t i = 0; i < count; ++i)
+      spans.emplace_back(prompts[i], lengths[i]);
+    generate(session->decoder, spans, *sampling,
+             [&](int32_t sequence, int64_t token) {
+               return handler(context, sequence, token) == 0;
+             });
+  });
 }
 
 void mod_session_set_profiling(mod_session *session, int32_t enabled) {

@@ -14,6 +14,8 @@ class CpuExecutor final : public Executor {
 public:
   CpuExecutor(const Model &model, int threads) : model(model), pool(threads) {}
   uint64_t run(const Run &run) override;
+  std::unique_ptr<Storage> allocate(size_t bytes, const Storage *old,
+                                    size_t kept) override;
   size_t getWorkspaceBytes() const override {
     return workspace.size() + scratch.size();
   }
@@ -28,6 +30,16 @@ private:
   size_t scratchPerThread = 0;
   std::vector<int64_t> arguments;
   uint64_t status = 0;
+};
+
+struct CpuStorage final : Storage {
+  struct alignas(256) Piece {
+    char bytes[256];
+  };
+  uint64_t getAddress() const override {
+    return reinterpret_cast<uint64_t>(pieces.get());
+  }
+  std::unique_ptr<Piece[]> pieces;
 };
 
 struct Cpu final : Device {
@@ -107,6 +119,18 @@ uint64_t CpuExecutor::run(const Run &run) {
     run.profile[i].work += work;
   }
   return status;
+}
+
+std::unique_ptr<Storage> CpuExecutor::allocate(size_t bytes, const Storage *old,
+                                               size_t kept) {
+  using Piece = CpuStorage::Piece;
+  auto storage = std::make_unique<CpuStorage>();
+  storage->pieces = std::make_unique_for_overwrite<Piece[]>(
+      (bytes + sizeof(Piece) - 1) / sizeof(Piece));
+  if (kept)
+    std::memcpy(storage->pieces.get(),
+                static_cast<const CpuStorage *>(old)->pieces.get(), kept);
+  return storage;
 }
 
 /// Whether both the processor and the operating system support `target`.

@@ -37,6 +37,12 @@ struct Gpu final : Device {
   Buffer weights{context};
 };
 
+struct GpuStorage final : Storage {
+  explicit GpuStorage(const Context &context) : buffer(context) {}
+  uint64_t getAddress() const override { return buffer.data(); }
+  Buffer buffer;
+};
+
 /// Where kernels find one of the caller's tensors.
 struct Place {
   Address address;
@@ -58,6 +64,8 @@ public:
   uint64_t run(const Run &run) override;
   void setStream(void *next) override;
   uint64_t synchronize() override;
+  std::unique_ptr<Storage> allocate(size_t bytes, const Storage *old,
+                                    size_t kept) override;
   size_t getWorkspaceBytes() const override { return workspace.size(); }
 
 private:
@@ -183,10 +191,7 @@ Event GpuExecutor::createEvent() const {
 //===----------------------------------------------------------------------===//
 
 static size_t getBytes(const mod_tensor &tensor) {
-  // By mod_dtype.
-  static constexpr uint8_t sizes[] = {0, 4, 1, 1, 0, 2, 4, 8, 0,
-                                      1, 2, 8, 0, 0, 0, 0, 2};
-  size_t bytes = sizes[tensor.dtype];
+  size_t bytes = getElementBytes(tensor.dtype);
   for (int64_t size : std::span(tensor.shape, tensor.rank))
     if (__builtin_mul_overflow(bytes, size, &bytes))
       fail(MOD_INVALID_ARGUMENT, "the inputs are too large");
@@ -415,4 +420,16 @@ void GpuExecutor::setStream(void *next) {
   driver.recordEvent(done.get(), stream);
   driver.waitForEvent(static_cast<CUstream_st *>(next), done.get(), 0);
   stream = static_cast<CUstream_st *>(next);
+}
+
+std::unique_ptr<Storage> GpuExecutor::allocate(size_t bytes, const Storage *old,
+                                               size_t kept) {
+  Scope scope(gpu.context);
+  auto storage = std::make_unique<GpuStorage>(gpu.context);
+  storage->buffer.reserve(bytes, "cache");
+  if (kept) {
+    driver.copyOnDevice(storage->getAddress(), old->getAddress(), kept, stream);
+    driver.synchronizeStream(stream);
+  }
+  return storage;
 }

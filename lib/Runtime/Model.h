@@ -22,6 +22,12 @@ struct Run {
   std::span<mod_launch_profile> profile;
 };
 
+/// Memory on a device, at an address that 256 divides.
+struct Storage {
+  virtual ~Storage() = default;
+  virtual uint64_t getAddress() const = 0;
+};
+
 /// A session's state on a device.
 class Executor {
 public:
@@ -36,6 +42,9 @@ public:
       fail(MOD_INVALID_ARGUMENT, "a library for the CPU takes no stream");
   }
   virtual size_t getWorkspaceBytes() const = 0;
+  /// New memory that begins with `kept` bytes of `old`, which may then go.
+  virtual std::unique_ptr<Storage> allocate(size_t bytes, const Storage *old,
+                                            size_t kept) = 0;
 };
 
 /// A model's state on a device, which its sessions share.
@@ -63,6 +72,13 @@ private:
   std::list<std::vector<int64_t>> shapes;
   std::list<std::vector<mod_port>> portLists;
 };
+
+/// The size of one element of a mod_dtype that a port can have.
+inline size_t getElementBytes(int64_t dtype) {
+  constexpr uint8_t sizes[] = {0, 4, 1, 1, 0, 2, 4, 8, 0,
+                               1, 2, 8, 0, 0, 0, 0, 2};
+  return sizes[dtype];
+}
 
 /// These throw if this machine cannot run the model.
 std::unique_ptr<Device> openCpu(const Model &model);

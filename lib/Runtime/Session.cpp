@@ -29,8 +29,8 @@ static std::string printShape(const mod_tensor &tensor) {
       [](int64_t size) { return std::to_string(size); });
 }
 
-static void checkType(const char *role, const Tensor &expected,
-                      const mod_tensor &found) {
+void mod::runtime::checkType(const char *role, const Tensor &expected,
+                             const mod_tensor &found) {
   if (found.dtype != expected.dtype)
     fail(MOD_INVALID_ARGUMENT, role, " '", expected.name, "': expected ",
          getName(expected.dtype), ", got ", getName(found.dtype));
@@ -58,7 +58,7 @@ static int64_t apply(Size::Op op, int64_t a, int64_t b) {
 }
 
 Session::Session(const Model &model, int threads)
-    : executor(model.device->createExecutor(threads)), program(model.program) {}
+    : program(model.program), executor(model.device->createExecutor(threads)) {}
 
 void Session::setEntry(std::string_view name) {
   auto found = std::ranges::find(program.entries, name, &Entry::name);
@@ -99,6 +99,10 @@ void Session::pickBranch(const mod_tensor *inputs) {
 }
 
 void Session::bind(const mod_tensor *inputs) {
+  if (entry != chosen && entry->condition < 0) {
+    entry = chosen;
+    setProfiling(isProfiling);
+  }
   if (!inputs && !entry->inputs.empty())
     fail(MOD_INVALID_ARGUMENT, "the inputs are null");
   for (size_t i = 0; i < entry->inputs.size(); ++i)
@@ -134,8 +138,8 @@ void Session::getOutputShape(const mod_tensor *inputs, size_t output,
     *shape++ = sizes[dim.size];
 }
 
-static void checkData(const char *role, const Tensor &expected,
-                      const mod_tensor &found) {
+void mod::runtime::checkData(const char *role, const Tensor &expected,
+                             const mod_tensor &found) {
   if (!found.data && !std::count(found.shape, found.shape + found.rank, 0))
     fail(MOD_INVALID_ARGUMENT, role, " '", expected.name,
          "': its data is null");
@@ -157,6 +161,18 @@ void Session::run(const mod_tensor *inputs, const mod_tensor *outputs) {
                              {inputs, entry->inputs.size()},
                              {outputs, entry->outputs.size()},
                              profile}));
+}
+
+void Session::run(const Entry &other, const mod_tensor *inputs,
+                  const mod_tensor *outputs) {
+  const Entry *own = std::exchange(chosen, &other);
+  try {
+    run(inputs, outputs);
+  } catch (...) {
+    chosen = own;
+    throw;
+  }
+  chosen = own;
 }
 
 void Session::checkStatus(uint64_t status) const {

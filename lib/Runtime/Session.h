@@ -7,6 +7,13 @@
 
 namespace mod::runtime {
 
+/// Throws unless `found` has the type and the rank of the port.
+void checkType(const char *role, const Tensor &expected,
+               const mod_tensor &found);
+/// Throws if `found` has elements but no data.
+void checkData(const char *role, const Tensor &expected,
+               const mod_tensor &found);
+
 class Session {
 public:
   Session(const Model &model, int threads);
@@ -14,9 +21,13 @@ public:
   void setEntry(std::string_view name);
   void getOutputShape(const mod_tensor *inputs, size_t output, int64_t *shape);
   void run(const mod_tensor *inputs, const mod_tensor *outputs);
+  /// Runs `other` in place of the entry that the caller chose.
+  void run(const Entry &other, const mod_tensor *inputs,
+           const mod_tensor *outputs);
   void synchronize() { checkStatus(executor->synchronize()); }
   void setProfiling(bool enabled);
 
+  const Program &program;
   std::unique_ptr<Executor> executor;
   std::vector<mod_launch_profile> profile;
 
@@ -29,7 +40,6 @@ private:
                   const mod_tensor &found) const;
   void checkStatus(uint64_t status) const;
 
-  const Program &program;
   /// The entry that the caller chose, and the one that runs for it.
   const Entry *chosen = program.entries.data(), *entry = chosen;
   bool isProfiling = false;

@@ -37,6 +37,10 @@ int main(int argc, char **argv) {
       "recompute",
       cl::desc("Run these blocks again in the backward pass, to save memory"),
       cl::value_desc("blocks"), cl::cat(category));
+  cl::opt<bool> decode(
+      "decode",
+      cl::desc("Add entries that continue sequences from their caches"),
+      cl::cat(category));
   cl::opt<bool> cache(
       "cache", cl::desc("Compile into the cache, and print the library's path"),
       cl::cat(category));
@@ -47,6 +51,7 @@ int main(int argc, char **argv) {
     CompileOptions options = target.getOptions();
     options.stage = stage;
     options.passes = passes;
+    options.decode = decode;
     options.train = train;
     options.recompute = recompute;
     require(!train.getNumOccurrences() || !train.empty(),

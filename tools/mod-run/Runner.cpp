@@ -111,3 +111,49 @@ void Runner::run() {
   check(API(mod_session_run)(session.get(), inputViews.data(),
                              outputViews.data()));
 }
+
+/// Calls `copy` on where `part` lies in `whole`, and in itself, for each
+/// sequence. `part` has the tokens from `start` on.
+static void
+forSequences(const mod_tensor &whole, const HostTensor &part, int64_t start,
+             llvm::function_ref<void(char *, char *, size_t)> copy) {
+  int64_t batch = whole.shape[0], bytes = std::ssize(part.getBytes()) / batch;
+  int64_t token = bytes / part.getShape()[1];
+  for (int64_t i = 0; i < batch; ++i)
+    copy(static_cast<char *>(whole.data) + (i * whole.shape[1] + start) * token,
+         const_cast<char *>(part.getBytes().data()) + i * bytes, bytes);
+}
+
+static HostTensor allocateTokens(const HostTensor &whole, int64_t count) {
+  llvm::SmallVector<int64_t> shape(whole.getShape());
+  shape[1] = count;
+  return allocate(whole.getDType(), shape);
+}
+
+void Runner::runInSteps(int64_t step) {
+  check(API(mod_session_rewind)(session.get(), 0, 0)); // Or it cannot decode.
+  API(mod_session_reset)(session.get());
+  int64_t length = outputs[0].getShape()[0] ? outputs[0].getShape()[1] : 0;
+  for (int64_t start = 0; start < length; start += step) {
+    int64_t count = std::min(step, length - start);
+    std::vector<HostTensor> given = inputs, results;
+    for (auto [part, whole, port] :
+         llvm::zip(given, inputViews, getInputPorts())) {
+      if (whole.rank < 2 || port.shape[1] >= 0 || whole.shape[1] != length)
+        continue;
+      part = allocateTokens(part, count);
+      forSequences(whole, part, start, [](char *all, char *own, size_t bytes) {
+        std::memcpy(own, all, bytes);
+      });
+    }
+    for (const HostTensor &whole : outputs)
+      results.push_back(allocateTokens(whole, count));
+    check(API(mod_session_append)(session.get(), nullptr,
+                                  getViews(given).data(),
+                                  getViews(results).data()));
+    for (auto [part, whole] : llvm::zip(results, outputViews))
+      forSequences(whole, part, start, [](char *all, char *own, size_t bytes) {
+        std::memcpy(all, own, bytes);
+      });
+  }
+}

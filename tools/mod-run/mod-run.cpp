@@ -60,12 +60,13 @@ static void printShapes(const Runner &runner) {
                  << "\n";
 }
 
-static void benchmark(Runner &runner, unsigned runs) {
+static void benchmark(const Runner &runner, unsigned runs,
+                      function_ref<void()> run) {
   using Clock = std::chrono::steady_clock;
   std::vector<double> times;
   for (unsigned i = 0; i < runs; ++i) {
     Clock::time_point start = Clock::now();
-    runner.run();
+    run();
     times.push_back(
         std::chrono::duration<double, std::milli>(Clock::now() - start)
             .count());
@@ -81,8 +82,9 @@ static void printProfile(const Runner &runner, unsigned runs) {
   llvm::outs() << "kernel                ms           work  GFLOP/s  node\n";
   for (const mod_launch_profile &launch : runner.getProfile()) {
     StringRef kernel = launch.kernel;
-    bool isProduct =
-        kernel.starts_with("matmul") || kernel.starts_with("attention");
+    bool isProduct = kernel.starts_with("matmul") ||
+                     kernel.starts_with("outer") ||
+                     kernel.starts_with("attention");
     std::string rate =
         isProduct && launch.work
             ? llvm::formatv("{0:F1}",
@@ -100,7 +102,7 @@ namespace {
 struct Request {
   std::string model, inputs, outputs;
   int threads;
-  unsigned bench;
+  unsigned bench, step;
   bool profile, hasTarget;
   CompileOptions target;
 };
@@ -114,12 +116,15 @@ static void run(const Request &request) {
   Runner runner(isSource ? compileJustInTime(model, request.target) : model,
                 request.threads);
   runner.bind(readInputs(request.inputs, runner.getInputPorts()));
-  runner.run();
+  auto runOnce = [&] {
+    request.step ? runner.runInSteps(request.step) : runner.run();
+  };
+  runOnce();
   if (request.profile)
     runner.startProfiling();
   unsigned runs = std::max<unsigned>(request.bench, request.profile);
   if (runs)
-    benchmark(runner, runs);
+    benchmark(runner, runs, runOnce);
   if (request.profile)
     printProfile(runner, runs);
   if (!request.outputs.empty())
@@ -145,6 +150,8 @@ int main(int argc, char **argv) {
   cl::opt<unsigned> bench("bench",
                           cl::desc("Time this many runs, after a first one"),
                           cl::cat(category));
+  cl::opt<unsigned> step("step", cl::desc("Decode, this many tokens at a time"),
+                         cl::cat(category));
   cl::opt<bool> profile("profile",
                         cl::desc("Time each kernel, and count its work"),
                         cl::cat(category));
@@ -154,8 +161,12 @@ int main(int argc, char **argv) {
       argc, argv,
       "Runs a library, or compiles a model just in time and runs that\n",
       &category, [&] {
-        run({model, inputs, outputs, threads, bench, profile, target.anyGiven(),
-             target.getOptions()});
+        require(step || !step.getNumOccurrences(),
+                "option '--step': expected at least 1");
+        CompileOptions options = target.getOptions();
+        options.decode = step;
+        run({model, inputs, outputs, threads, bench, step, profile,
+             target.anyGiven(), options});
         return true;
       });
 }

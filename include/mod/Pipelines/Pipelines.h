@@ -18,11 +18,11 @@ void registerDialects(mlir::DialectRegistry &registry);
 /// Registers our passes and pipelines, and upstream's general ones.
 void registerPasses();
 
-/// From `nn` and `mod` ops to outlined kernels with a memory plan. A model that
-/// `trains` is cut into its forward and backward entries.
-void buildKernelPipeline(mlir::OpPassManager &passes,
-                         const kernel::FusePassOptions &layout,
-                         bool trains = false);
+/// From `nn` and `mod` ops to kernels.
+void buildFusionPipeline(mlir::OpPassManager &passes,
+                         const kernel::FusePassOptions &layout);
+/// From there to launches of outlined kernels, with a memory plan.
+void buildLaunchPipeline(mlir::OpPassManager &passes);
 
 inline bool isOnnxPath(StringRef path) {
   return path.ends_with_insensitive(".onnx");
@@ -62,6 +62,8 @@ struct CompileOptions {
   std::string passes;
   /// Globs of the parameters to train, and the blocks to recompute for that.
   std::string train, recompute;
+  /// Whether to add the entries that continue sequences from their caches.
+  bool decode = false;
 };
 
 /// Writes `output`. For a library F.so, also F.h and F.so.weights.

@@ -82,6 +82,24 @@ struct Entry {
   }
 };
 
+/// The base of a cache counts this many of its elements.
+inline constexpr int64_t cacheUnit = 64;
+
+/// What the entries `prefill` and `step` keep between runs. They are a
+/// program's last two, and take the ports that `--mod-decode` describes.
+struct Decoding {
+  struct Cache {
+    /// The elements for a token, and the router that picks them, or -1.
+    int64_t width, router;
+    auto fields() { return std::tie(width, router); }
+  };
+  /// Empty if the library does not decode.
+  std::vector<Cache> caches;
+  std::vector<std::string> routers;
+  int64_t mostTokens = 0;
+  auto fields() { return std::tie(caches, routers, mostTokens); }
+};
+
 struct Program {
   /// avx2, avx512, or a GPU architecture such as sm_80.
   std::string target;
@@ -92,9 +110,10 @@ struct Program {
   /// A GPU's code, in the order to try loading it.
   std::vector<std::string> images;
   std::vector<Entry> entries;
+  Decoding decoding;
   auto fields() {
     return std::tie(target, checks, weightsHash, weightsBytes, kernels, images,
-                    entries);
+                    entries, decoding);
   }
 };
 
@@ -135,7 +154,7 @@ struct GpuKernel {
 /// What mod_get_program returns. A process that links several libraries runs
 /// them all on the first one's runtime, so that checks the version of the rest.
 struct Library {
-  static constexpr int64_t currentVersion = 2;
+  static constexpr int64_t currentVersion = 3;
   int64_t version;
   /// A serialised Program.
   const char *program;

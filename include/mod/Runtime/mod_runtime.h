@@ -139,6 +139,65 @@ MOD_API mod_status mod_session_set_stream(mod_session *session, void *stream);
  * waits for such runs, and reports an index that was out of range in any. */
 MOD_API mod_status mod_session_synchronize(mod_session *session);
 
+/* Decoding, for a library that was compiled with --decode. A session holds any
+ * number of sequences. They are numbered from 0, and empty until they are fed.
+ */
+
+/* Feeds each of `sequences` its next tokens; null means 0, 1, 2 and so on. The
+ * inputs are the model's own, batch x new tokens x ..., in host memory. The
+ * outputs are batch x wanted x ..., for that many of the last new tokens; only
+ * those are computed. After a failure, the sequences are as they were. */
+MOD_API mod_status mod_session_append(mod_session *session,
+                                      const int32_t *sequences,
+                                      const mod_tensor *inputs,
+                                      const mod_tensor *outputs);
+/* Forgets all but the first `length` tokens of a sequence. */
+MOD_API mod_status mod_session_rewind(mod_session *session, int32_t sequence,
+                                      int64_t length);
+/* Forgets every sequence, and frees the caches. */
+MOD_API void mod_session_reset(mod_session *session);
+MOD_API int64_t mod_session_length(const mod_session *session,
+                                   int32_t sequence);
+/* The memory that holds keys and values, with its room to grow. */
+MOD_API size_t mod_session_cache_bytes(const mod_session *session);
+/* The label of a router, such as "3" or "3.mlp"; null past the last. */
+MOD_API const char *mod_model_router(const mod_model *model, size_t router);
+/* The positions that a router has selected, in order. The array lasts until the
+ * sequence changes. */
+MOD_API const int64_t *mod_session_taken(const mod_session *session,
+                                         int32_t sequence, size_t router,
+                                         size_t *count);
+
+/* All zeros but `max_new_tokens` is greedy. */
+typedef struct mod_sampling {
+  int64_t max_new_tokens;
+  /* 0 takes the likeliest token. */
+  float temperature;
+  /* Draw from the k likeliest tokens, and then from the fewest of those that
+   * make up a share p of their probability. 0 turns either off. */
+  int32_t top_k;
+  float top_p;
+  /* Sequence i draws what it would alone under seed + i. */
+  uint64_t seed;
+  /* A sequence ends once it has given one of these. */
+  const int64_t *stop_tokens;
+  size_t stop_count;
+} mod_sampling;
+
+/* Takes each token as it is chosen. Returns 0, or else ends that sequence. */
+typedef int32_t (*mod_token_handler)(void *context, int32_t sequence,
+                                     int64_t token);
+
+/* Resets the session, and continues `count` prompts of any lengths, each from
+ * position 0. The model's first output must be its logits. A sequence's last
+ * token is handed over but not fed. */
+MOD_API mod_status mod_session_generate(mod_session *session,
+                                        const int64_t *const *prompts,
+                                        const size_t *lengths, size_t count,
+                                        const mod_sampling *sampling,
+                                        mod_token_handler handler,
+                                        void *context);
+
 MOD_API void mod_session_set_profiling(mod_session *session, int32_t enabled);
 MOD_API const mod_launch_profile *
 mod_session_profile(const mod_session *session, size_t *count);

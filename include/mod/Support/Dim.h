@@ -111,6 +111,11 @@ using Shape = SmallVector<Dim>;
 /// One coordinate per axis.
 using Index = SmallVector<Dim>;
 
+inline Index withAxis(Index index, int64_t axis, const Dim &position) {
+  index[axis] = position;
+  return index;
+}
+
 Dim product(ArrayRef<Dim> shape);
 /// The row-major offset of `index`, and its inverse.
 Dim linearize(ArrayRef<Dim> index, ArrayRef<Dim> shape);

@@ -16,7 +16,8 @@ class MatMul final : public Product {
 public:
   explicit MatMul(kernel::MatMulOp op)
       : Product({op.getColumns(), op.getPacked(), op.getRhs(), op.getEpilogue(),
-                 getExtent(op.getDepth()).getConstant(), op.getTransposed()}),
+                 getExtent(op.getDepth()).getConstant(), op.getTransposed(),
+                 op.getNarrow()}),
         op(op), isShared(op.getShared() || op.getPacked()),
         // An odd number of lines spreads the rows over L1's sets.
         stride(chunk / floatsPerLine % 2 ? chunk : chunk + floatsPerLine) {}

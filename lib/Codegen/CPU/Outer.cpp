@@ -16,12 +16,8 @@ namespace {
 class Outer final : public Product {
 public:
   explicit Outer(kernel::OuterOp op)
-      : Product({op.getColumns(),
-                 {},
-                 op.getRhs(),
-                 op.getEpilogue(),
-                 std::nullopt,
-                 false}),
+      : Product(
+            {op.getColumns(), {}, op.getRhs(), op.getEpilogue(), std::nullopt}),
         op(op) {}
 
 private:

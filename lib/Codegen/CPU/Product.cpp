@@ -16,7 +16,8 @@ static constexpr int64_t mostPanels = 16, deepestChunk = 192;
 
 Product::Product(const Operands &operands) : operands(operands) {
   int64_t depth = std::max<int64_t>(operands.depth.value_or(deepestChunk), 1);
-  isChunked = !operands.depth || depth > deepestUnchunked;
+  isChunked =
+      !operands.depth || (depth > deepestUnchunked && !operands.isNarrow);
   int64_t chunks = isChunked ? llvm::divideCeilSigned(depth, deepestChunk) : 1;
   chunk =
       int64_t(llvm::alignTo(llvm::divideCeil(depth, chunks), floatsPerLine));
@@ -150,6 +151,53 @@ void Product::finish(Function &f, const Block &block, Val first, Val panel,
   });
 }
 
+/// Adds the product of the tile at `row`. `fetch` runs once for each turn.
+Tile Product::multiply(Function &f, Tile sums, Val row, const Panel &panel,
+                       function_ref<void(Val)> fetch) {
+  int64_t width = f.isa.getPanelWidth();
+  TileRows rows = getTileRows(f, row);
+  sums.values = f.e.loop(
+      0, panel.depth, depthUnroll, sums.values, [&](Val k, Vals carried) {
+        Tile tile(sums.shape, std::move(carried));
+        fetch(k);
+        for (int64_t step = 0; step < depthUnroll; ++step)
+          tile.addProduct(
+              rows.start + k * rows.depthStride + step * rows.depthStride,
+              rows.rowStride, panel.memory + k * width + step * width);
+        return tile.values;
+      });
+  return sums;
+}
+
+/// With few rows the weights set the pace, so every turn asks for a whole
+/// turn's worth: from just ahead, or of the next panel if several tiles share
+/// this one.
+void Product::streamPanel(Function &f, const Block &block, const Panel &panel) {
+  constexpr int64_t floatsAhead = 1024, one = 256;
+  TileShape full = f.isa.matmul;
+  int64_t width = f.isa.getPanelWidth();
+  auto runTile = [&](TileShape shape, Val row, Memory ahead, Val pace) {
+    finish(f, block, row, panel.number,
+           multiply(f, Tile::zeros(f, shape), row, panel, [&](Val k) {
+             Memory place = ahead + k * pace / one * width;
+             for (int64_t i = 0; i < depthUnroll * width; i += floatsPerLine)
+               prefetchToL2(f.e, place + i);
+           }));
+  };
+  f.e.when(equal(block.count, 1), [&] {
+    runTile({1, full.vectors}, f.e.integer(0), panel.memory + floatsAhead,
+            f.e.integer(one));
+  });
+  f.e.when(block.count > 1, [&] {
+    Val tiles = divideUp(block.count, full.rows);
+    Memory ahead = panel.memory + select(tiles > 1, total * width, floatsAhead);
+    f.e.loop(0, tiles, 1, [&](Val tile) {
+      runTile(full, tile * full.rows, ahead + tile * total / tiles * width,
+              one / tiles);
+    });
+  });
+}
+
 /// Multiplies the block by `panel`. Partial sums are `saved` between chunks.
 void Product::runTiles(Function &f, const Block &block, const Panel &panel,
                        const Panel &next, Memory saved) {
@@ -168,19 +216,11 @@ void Product::runTiles(Function &f, const Block &block, const Panel &panel,
         return Tile::load(f, shape, saved + row * width, width).values;
       });
     e.when(isLast, [&] { prefetchEpilogue(f, block, row, panel.number); });
-    TileRows rows = getTileRows(f, row);
     Val ahead = minimum(row / shape.rows * share, next.depth);
     Val line = ahead * width / floatsPerLine;
-    sums.values = e.loop(
-        0, panel.depth, depthUnroll, sums.values, [&](Val k, Vals carried) {
-          Tile tile(shape, std::move(carried));
-          prefetch(f, block, next, line + k / depthUnroll);
-          for (int64_t step = 0; step < depthUnroll; ++step)
-            tile.addProduct(
-                rows.start + k * rows.depthStride + step * rows.depthStride,
-                rows.rowStride, panel.memory + k * width + step * width);
-          return tile.values;
-        });
+    sums = multiply(f, sums, row, panel, [&](Val k) {
+      prefetch(f, block, next, line + k / depthUnroll);
+    });
     e.when(invert(isLast), [&] { sums.store(saved + row * width, width); });
     e.when(isLast, [&] { finish(f, block, row, panel.number, sums); });
     copyPanel(f, block, next, ahead, minimum(ahead + share, next.depth));
@@ -195,6 +235,8 @@ void Product::runPanels(Function &f, const Block &block, Val firstPanel,
   f.e.loop(0, maximum(total, 1), chunk, [&](Val start) {
     copyBlock(f, block, start, getPanel(f, firstPanel, start, zero).depth);
     f.e.loop(firstPanel, endPanel, 1, [&](Val number) {
+      if (operands.isNarrow)
+        return streamPanel(f, block, getPanel(f, number, start, zero));
       Val own = number - firstPanel;
       Val turn = start / chunk * (endPanel - firstPanel) + own;
       Val isEnd = number + 1 >= endPanel,

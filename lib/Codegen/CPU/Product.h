@@ -42,7 +42,7 @@ protected:
     mlir::Region &rhs, &epilogue;
     /// If it is static.
     std::optional<int64_t> depth;
-    bool isTransposed;
+    bool isTransposed = false, isNarrow = false;
   };
 
   explicit Product(const Operands &operands);
@@ -81,8 +81,11 @@ private:
   void prefetchEpilogue(Function &f, const Block &block, Val first, Val panel);
   void finish(Function &f, const Block &block, Val first, Val panel,
               const Tile &sums);
+  Tile multiply(Function &f, Tile sums, Val row, const Panel &panel,
+                function_ref<void(Val)> fetch);
   void runTiles(Function &f, const Block &block, const Panel &panel,
                 const Panel &next, Memory saved);
+  void streamPanel(Function &f, const Block &block, const Panel &panel);
   void runPanels(Function &f, const Block &block, Val firstPanel, Val endPanel);
 
   Operands operands;

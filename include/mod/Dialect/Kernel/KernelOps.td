@@ -180,10 +180,11 @@ def Kernel_MatMulOp : Kernel_Op<"matmul"> {
     If `shared`, all batches have the same `rhs`, so a tile may take its rows
     from several of them. A `packed` operand is such a matrix, and leaves the
     region empty. `transposed` says that `rhs` lies in memory with k innermost.
+    A `narrow` product has one row per sequence, so reading `packed` is its cost.
   }];
   let arguments = (ins I64:$batches, I64:$rows, I64:$columns, I64:$depth,
                        Optional<Kernel_Buffer>:$packed, UnitAttr:$shared,
-                       UnitAttr:$transposed);
+                       UnitAttr:$transposed, UnitAttr:$narrow);
   let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$lhs,
                         MaxSizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{

@@ -14,7 +14,9 @@ def FusePass : Pass<"kernel-fuse", "::mlir::ModuleOp"> {
     Option<"panelDepth", "panel-depth", "unsigned", "1",
            "Packed weights have a multiple of this many rows">,
     Option<"panelWidth", "panel-width", "unsigned", "48",
-           "The columns in a panel of packed weights">];
+           "The columns in a panel of packed weights">,
+    Option<"step", "step", "bool", "false",
+           "The model decodes one new token of each sequence">];
   let dependentDialects = ["KernelDialect"];
 }
 

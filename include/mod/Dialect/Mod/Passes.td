@@ -92,6 +92,24 @@ def SaveWeightsPass : Mod_Pass<"mod-save-weights"> {
     Mod_Option<"names", "names", "Globs, separated by commas; by default every parameter">];
 }
 
+def DecodePass : Mod_Pass<"mod-decode"> {
+  let summary = "Makes a causal model continue sequences from their caches";
+  let description = [{
+    The model's sequence length now counts the new tokens, and activations have
+    only those. Whatever is a function of position keeps its formula, over the
+    symbol `mod.total`, and is read at the positions of the new tokens and of
+    the cached keys. So inputs of B x S, such as masks, hold every token so far.
+
+    The runtime supplies five more inputs: `mod.new`, the new tokens' positions;
+    `mod.wanted`, those of them whose outputs to compute; `mod.places`, each
+    cache's base and length; `mod.taken`, the positions that each route took
+    earlier; and `mod.memory`. It reads the routes' counts and rows from the
+    output `mod.routes`. See `test/Dialect/Mod/decode.mlir`.
+  }];
+  let options = [
+    Mod_Option<"cacheType", "cache-type", "f32, the default, or f16 or bf16">];
+}
+
 def ExposePass : Mod_Pass<"mod-expose"> {
   let summary = "Adds each routed block's rows, scores and output as outputs";
   let description = [{

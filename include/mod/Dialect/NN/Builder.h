@@ -83,6 +83,7 @@ public:
 
   Value take(Value x, Value indices, int64_t axis);
   Value takeAlong(Value x, Value indices, int64_t axis);
+  Value takeRows(Value x, Value positions);
   Value put(Value x, Value indices, Value updates, bool accumulate = false);
 
   Value reduce(Reduction kind, Value x, int64_t axis);

@@ -281,4 +281,34 @@ def NN_AttentionBackwardOp : NN_TrainedAttentionOp<"attention_backward",
                       NN_Floats:$value_gradient);
 }
 
+//===----------------------------------------------------------------------===//
+// Decoding. `--mod-decode` makes these, and the runtime vouches for their
+// indices, which nothing checks.
+//===----------------------------------------------------------------------===//
+
+def NN_TakeRowsOp : NN_Op<"take_rows"> {
+  let summary = "`result[b, i, ...] = input[b, positions[b, i], ...]`";
+  let description = [{ An input with one sequence serves them all. }];
+  let arguments = (ins NN_Tensor:$input, NN_I64s:$positions);
+}
+
+def NN_AppendOp : NN_Op<"append"> {
+  let summary = "Adds rows to each sequence's cache, and gives the whole cache";
+  let description = [{
+    The cache of sequence b is a matrix that begins 64 * `bases[b]` elements into
+    `memory`, and holds `lengths[b]` rows. Those of `rows[b]` that are in use are
+    written after them. The result is B x T x width, for any bound T on the new
+    lengths; its rows past those must not be read.
+  }];
+  let arguments = (ins NN_Floats:$rows, NN_Floats:$memory, NN_I64s:$bases,
+                       NN_I64s:$lengths);
+}
+
+def NN_CachedAttentionOp : NN_Op<"cached_attention"> {
+  let summary = "Attention to the first `lengths[b]` keys of each sequence";
+  let arguments = (ins NN_Floats:$query, NN_Floats:$key, NN_Floats:$value,
+                       NN_I64s:$lengths, Variadic<NN_Tensor>:$masks,
+                       F32Attr:$scale, OptionalAttr<F32Attr>:$softcap);
+}
+
 #endif // MOD_DIALECT_NN_NNOPS_TD

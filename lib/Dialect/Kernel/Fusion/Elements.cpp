@@ -57,12 +57,12 @@ Val Elements::reduce(nn::Reduction kind, Val extent, const Dim &bound,
              : total.apply<mlir::arith::DivSIOp>(maximum(extent, 1));
 }
 
-void Elements::sweep(const Dim &extent, function_ref<void(Dim)> body) {
-  define(SweepOp::create(builder, compute(extent)).getBody(), extent,
-         [&](Index i) {
-           body(i[0]);
-           return Scalars();
-         });
+void Elements::sweep(Val extent, const Dim &bound,
+                     function_ref<void(Dim)> body) {
+  define(SweepOp::create(builder, extent).getBody(), bound, [&](Index i) {
+    body(i[0]);
+    return Scalars();
+  });
 }
 
 void Elements::loop(Val extent, const Dim &bound,
@@ -127,6 +127,11 @@ Val Elements::compute(const Dim &dim) {
 
 Dim Elements::getRow(RouteOp route, const Dim &batch, const Dim &slot) {
   return name(at(route.getRows(), {batch, slot}), getDim(route.getScores(), 1));
+}
+
+Dim Elements::locate(nn::AppendOp op, ArrayRef<Dim> index) {
+  Dim base = name(at(op.getBases(), index[0]), int64_t(1) << 48);
+  return base * runtime::cacheUnit + index[1] * getDim(op, 2) + index[2];
 }
 
 Dim Elements::getIndex(Operation *op, ArrayRef<Dim> index, const Dim &extent) {
@@ -280,6 +285,15 @@ Val Elements::build(Operation *op, ArrayRef<Dim> index) {
         return along(
             take.getAxis(),
             getIndex(take, index, getDim(take.getInput(), take.getAxis())));
+      })
+      .Case([&](nn::TakeRowsOp take) {
+        Val row = at(take.getPositions(), index.take_front(2));
+        return atBroadcast(
+            take.getInput(),
+            withAxis(Index(index), 1, name(row, getDim(take.getInput(), 1))));
+      })
+      .Case([&](nn::AppendOp cache) {
+        return load(host.findBuffer(cache.getMemory()), locate(cache, index));
       })
       .Case([&](GatherOp gather) {
         Index source(index);

@@ -39,7 +39,10 @@ public:
              function_ref<Val(Dim)> body) {
     return reduce(kind, compute(extent), extent, body);
   }
-  void sweep(const Dim &extent, function_ref<void(Dim)> body);
+  void sweep(Val extent, const Dim &bound, function_ref<void(Dim)> body);
+  void sweep(const Dim &extent, function_ref<void(Dim)> body) {
+    sweep(compute(extent), extent, body);
+  }
   void loop(Val extent, const Dim &bound, function_ref<void(Dim)> body);
 
   Val compute(const Dim &dim);
@@ -47,6 +50,8 @@ public:
   Dim name(Val value, const Dim &extent);
   /// The position that a slot of a route holds.
   Dim getRow(RouteOp route, const Dim &batch, const Dim &slot);
+  /// Where an element of the result of `op` lies in its memory.
+  Dim locate(nn::AppendOp op, ArrayRef<Dim> index);
   /// An element of `op`'s indices, wrapped, and reported if out of range.
   Dim getIndex(mlir::Operation *op, ArrayRef<Dim> index, const Dim &extent);
   Val constant(mlir::Type element, double value) {

@@ -117,7 +117,7 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
     if (operandType != "f32" && nn::hasGradients(model))
       nn::rewriteEach(model, convertOnce);
     Plan plan = planFusion(model);
-    Host host(model, {operandType, panelDepth, panelWidth});
+    Host host(model, {operandType, panelDepth, panelWidth, step});
     TileMaps tileMaps;
     Outputs outputs(host, model);
     outputs.bind(model.getArguments());

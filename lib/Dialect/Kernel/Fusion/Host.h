@@ -17,6 +17,7 @@ public:
   mlir::func::FuncOp getFunction() const { return function; }
   /// Appends to the function.
   mlir::ImplicitLocOpBuilder &getBuilder() { return builder; }
+  bool isStep() const { return options.step; }
   mlir::Type getOperandType() const { return operandType; }
 
   mlir::Value allocate(const Dim &size, mlir::Type element);

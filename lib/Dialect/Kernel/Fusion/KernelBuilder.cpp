@@ -101,6 +101,8 @@ void KernelBuilder::buildElementwise(Operation *op) {
 void KernelBuilder::build() {
   Operation *root = group.getRoot(), *dominant = group.getDominant();
   host.getBuilder().setLoc(dominant->getLoc());
+  if (auto append = llvm::dyn_cast<nn::AppendOp>(root))
+    return build(append); // Its result lies in the caches.
   for (auto [i, result] : llvm::enumerate(root->getResults())) {
     mlir::Type element = nn::getElement(result);
     if (element.isFloat() && !group.isReturned)
@@ -117,10 +119,10 @@ void KernelBuilder::build() {
     buildColumnSum(llvm::cast<nn::ReduceOp>(dominant));
   else
     llvm::TypeSwitch<Operation *>(dominant)
-        .Case<nn::MatMulOp, nn::AttentionOp, nn::AttentionForwardOp,
-              nn::AttentionBackwardOp, nn::NormOp, nn::NormBackwardOp,
-              nn::SoftmaxOp, nn::ArgSortOp, nn::PutOp, RouteOp>(
-            [&](auto op) { build(op); })
+        .Case<nn::MatMulOp, nn::AttentionOp, nn::CachedAttentionOp,
+              nn::AttentionForwardOp, nn::AttentionBackwardOp, nn::NormOp,
+              nn::NormBackwardOp, nn::SoftmaxOp, nn::ArgSortOp, nn::PutOp,
+              RouteOp>([&](auto op) { build(op); })
         .Default([&](Operation *op) { buildElementwise(op); });
   for (auto [result, buffer] : llvm::zip(root->getResults(), buffers))
     host.setBuffer(result, buffer);

@@ -29,6 +29,7 @@ private:
   void build(nn::MatMulOp op);
   void buildOuter(nn::MatMulOp op);
   void build(nn::AttentionOp op);
+  void build(nn::CachedAttentionOp op);
   void build(nn::AttentionForwardOp op);
   void build(nn::AttentionBackwardOp op);
   /// Creates a kernel with the regions that every attention has.
@@ -43,6 +44,10 @@ private:
   void buildColumnSum(nn::ReduceOp op);
   void accumulate(nn::PutOp op);
 
+  // Steps.cpp
+  void build(nn::AppendOp op);
+  void buildStep(nn::CachedAttentionOp op);
+
   /// The route whose unused slots a kernel over `shape` may skip, or null.
   RouteOp findRoute(ArrayRef<Dim> shape) const;
   /// The rows of `tensor` along `axis`.
@@ -52,6 +57,8 @@ private:
   /// Runs the epilogue on an element of the dominant op, and stores it.
   void finish(Index index, Val element);
   void store(Index index);
+  /// Defines a region that finishes the elements of the dominant op.
+  void defineEpilogue(mlir::Region &region);
   /// Defines a region that gives the elements of `tensor`.
   void defineLoad(mlir::Region &region, mlir::Value tensor);
   /// Defines a region that stores the elements of a result of the root.

@@ -15,9 +15,8 @@ using mlir::Value;
 using nn::getDim;
 using Scalars = Elements::Scalars;
 
-/// The sum of `masks` at (batch, head, query, key), or -inf if any hides it.
-static Val getAddend(Elements &e, ArrayRef<Value> masks, ArrayRef<Dim> index,
-                     mlir::Builder &b) {
+Val kernel::getAddend(Elements &e, ArrayRef<Value> masks, ArrayRef<Dim> index,
+                      mlir::Builder &b) {
   Val sum, visible = e.constant(b.getI1Type(), 1);
   for (Value mask : masks) {
     Val term = e.atBroadcast(mask, index);
@@ -29,11 +28,12 @@ static Val getAddend(Elements &e, ArrayRef<Value> masks, ArrayRef<Dim> index,
   return select(visible, sum ? sum : e.constant(b.getF32Type(), 0), -HUGE_VAL);
 }
 
-/// How much of an axis of `size` a sequence uses.
-static Val getLength(Host &host, Elements &e, const Dim &size,
-                     const Dim &batch) {
-  RouteOp route = host.findRoute(size);
-  return route ? e.at(route.getCounts(), batch) : e.compute(size);
+/// How much of an axis of `size` a sequence uses. `lengths` may be null.
+static Val getLength(Host &host, Elements &e, const Dim &size, const Dim &batch,
+                     Value lengths = {}) {
+  if (RouteOp route = host.findRoute(size))
+    lengths = route.getCounts();
+  return lengths ? e.at(lengths, batch) : e.compute(size);
 }
 
 static Shape getTileCounts(ArrayRef<Dim> extents) {
@@ -43,7 +43,7 @@ static Shape getTileCounts(ArrayRef<Dim> extents) {
 
 /// Appends the kernel that maps `masks` over batches, queries and keys.
 static Value buildTileMap(Host &host, ArrayRef<Value> masks,
-                          ArrayRef<Dim> extents) {
+                          ArrayRef<Dim> extents, Value lengths) {
   mlir::Builder &b = host.getBuilder();
   Shape tiles = getTileCounts(extents);
   Value map = host.allocate(product(tiles), b.getI32Type());
@@ -51,7 +51,9 @@ static Value buildTileMap(Host &host, ArrayRef<Value> masks,
   RowSpace(tiles, {}).build(host, e, [&](Index tile) {
     auto sumOver = [&](int axis, function_ref<Val(Dim)> body) {
       Dim first = tile[axis] * attentionTile;
-      Val left = getLength(host, e, extents[axis], tile[0]) - e.compute(first);
+      Val left = getLength(host, e, extents[axis], tile[0],
+                           axis == 2 ? lengths : Value()) -
+                 e.compute(first);
       return e.reduce(
           nn::Reduction::Sum, minimum(maximum(left, 0), attentionTile),
           attentionTile, [&](const Dim &i) {
@@ -80,7 +82,7 @@ void Masking::define(Host &host, Elements &e, TileMaps &tileMaps) const {
   Shape extents = {getDim(query, 0), getDim(query, 1), getDim(key, 1)};
   e.define(limit, extents[0], [&](Index i) -> Scalars {
     return {getLength(host, e, extents[1], i[0]),
-            getLength(host, e, extents[2], i[0])};
+            getLength(host, e, extents[2], i[0], lengths)};
   });
   e.define(mask, {extents[0], getDim(query, 2), extents[1], extents[2]},
            [&](Index i) -> Scalars { return {getAddend(e, masks, i, b)}; });
@@ -89,20 +91,20 @@ void Masking::define(Host &host, Elements &e, TileMaps &tileMaps) const {
   auto shared = llvm::filter_to_vector(
       masks, [](Value term) { return getDim(term, 1) == 1; });
   Shape varying(4, 1);
-  std::string name;
+  std::string name = toText(lengths.getAsOpaquePointer());
   for (Value term : shared) {
     varying = nn::broadcastShapes(varying, nn::getShape(term));
     name += toText(term.getAsOpaquePointer());
   }
   varying.erase(varying.begin() + 1);
-  if (host.findRoute(varying[1]) || host.findRoute(varying[2]))
+  if (lengths || host.findRoute(varying[1]) || host.findRoute(varying[2]))
     varying[0] = extents[0];
   Value &map = tileMaps[name];
   if (!map && !shared.empty()) {
     mlir::OpBuilder::InsertionGuard restore(b);
     b.setInsertionPoint(kernel);
     b.setLoc(mlir::NameLoc::get(b.getStringAttr("tile map")));
-    map = buildTileMap(host, shared, varying);
+    map = buildTileMap(host, shared, varying, lengths);
     b.setLoc(kernel->getLoc());
   }
   e.define(tile, getTileCounts(extents), [&](Index index) -> Scalars {

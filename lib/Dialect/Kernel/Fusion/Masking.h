@@ -10,9 +10,14 @@ namespace mod::kernel {
 /// A tile map for each set of masks, kept for the layers that share them.
 using TileMaps = llvm::StringMap<mlir::Value>;
 
+/// The sum of `masks` at (batch, head, query, key), or -inf if any hides it.
+Val getAddend(Elements &e, ArrayRef<mlir::Value> masks, ArrayRef<Dim> index,
+              mlir::Builder &b);
+
 /// The masks of an attention, and the regions of its kernel that they decide.
 struct Masking {
-  mlir::Value query, key;
+  /// `lengths` is null unless the keys are a cache.
+  mlir::Value query, key, lengths;
   SmallVector<mlir::Value> masks;
   mlir::Region &limit, &tile, &mask;
 

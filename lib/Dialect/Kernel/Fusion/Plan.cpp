@@ -31,9 +31,9 @@ Value kernel::skipReshapes(Value value) {
 static unsigned countFactors(Operation *op) {
   if (llvm::isa<MatMulOp>(op))
     return kernel::isDotProduct(op) ? 0 : 2;
-  return llvm::isa<AttentionOp, AttentionForwardOp>(op) ? 3
-         : llvm::isa<AttentionBackwardOp>(op)           ? 4
-                                                        : 0;
+  return llvm::isa<AttentionOp, AttentionForwardOp, CachedAttentionOp>(op) ? 3
+         : llvm::isa<AttentionBackwardOp>(op)                              ? 4
+                                                                           : 0;
 }
 
 static bool isReduction(Operation *op) {
@@ -147,12 +147,13 @@ static Demand getOperandDemand(mlir::OpOperand &use, Demand demand) {
   bool movesData =
       isView(op) || getMap(op->getResult(0), Fn::Cast) ||
       llvm::isa<ConcatOp>(op) ||
-      (llvm::isa<TakeOp, TakeAlongOp, GatherOp>(op) && number == 0);
+      (llvm::isa<TakeOp, TakeAlongOp, TakeRowsOp, GatherOp>(op) && number == 0);
   if (!movesData)
     demand.anyProduct = demand.allProducts = number < countFactors(op);
   if (llvm::isa<AttentionBackwardOp>(op))
     demand.allMasks = number >= 6;
-  if (llvm::isa<AttentionOp, AttentionForwardOp, RouteOp>(op))
+  if (llvm::isa<AttentionOp, AttentionForwardOp, CachedAttentionOp, RouteOp>(
+          op))
     demand.allMasks = number >= (llvm::isa<RouteOp>(op) ? 1 : 3);
   return demand;
 }
@@ -170,12 +171,15 @@ static bool outlivesSource(GatherOp gather, const Demand &demand) {
 }
 
 static bool isWorthStoring(Operation *op, const Demand &demand) {
-  if (llvm::isa<RouteOp, ScatterAddOp, PutOp, CumSumOp, ArgSortOp,
+  if (llvm::isa<RouteOp, ScatterAddOp, PutOp, AppendOp, CumSumOp, ArgSortOp,
                 AttentionForwardOp, AttentionBackwardOp>(op) ||
       kernel::isColumnSum(op))
     return true;
   if (auto gather = llvm::dyn_cast<GatherOp>(op))
     return outlivesSource(gather, demand);
+  // Its source spans every position, and so must not be what is stored.
+  if (llvm::isa<TakeRowsOp>(op))
+    return isFloat(op->getResult(0)) && !demand.allMasks;
   if (llvm::isa<ConcatOp>(op))
     return demand.anyProduct && demand.kernels.size() > 1;
   if (isReduction(op))

@@ -47,10 +47,7 @@ void KernelBuilder::buildOuter(nn::MatMulOp op) {
            [&](Index i) -> Scalars {
              return {e.at(op.getRhs(), {i[0] * space.rows + i[1], i[2]})};
            });
-  e.define(kernel.getEpilogue(), {height, columns}, [&](Index i) {
-    finish(std::move(i), e.addArgument());
-    return Scalars();
-  });
+  defineEpilogue(kernel.getEpilogue());
 }
 
 void KernelBuilder::build(nn::MatMulOp op) {
@@ -67,7 +64,8 @@ void KernelBuilder::build(nn::MatMulOp op) {
   auto sizes = host.getSizes({space.batches, space.rows, columns, depth});
   auto kernel = MatMulOp::create(host.getBuilder(), sizes[0], sizes[1],
                                  sizes[2], sizes[3], packed, isShared,
-                                 !packed && isTransposed(host, op.getRhs()));
+                                 !packed && isTransposed(host, op.getRhs()),
+                                 packed && host.isStep());
   auto getIndex = [&](ArrayRef<Dim> i) {
     Index index = space.getIndex(i[0], i[1]);
     index.push_back(i[2]);
@@ -96,6 +94,13 @@ void KernelBuilder::build(nn::MatMulOp op) {
 // Attention
 //===----------------------------------------------------------------------===//
 
+void KernelBuilder::defineEpilogue(mlir::Region &region) {
+  e.define(region, getShape(group.getDominant()->getResult(0)), [&](Index i) {
+    finish(std::move(i), e.addArgument());
+    return Scalars();
+  });
+}
+
 void KernelBuilder::defineLoad(mlir::Region &region, Value tensor) {
   e.define(region, getShape(tensor),
            [&](Index i) -> Scalars { return {e.at(tensor, i)}; });
@@ -117,7 +122,10 @@ Kernel KernelBuilder::beginAttention(Op op) {
   auto kernel = Kernel::create(host.getBuilder(), sizes[0], sizes[1], sizes[2],
                                fixed(q[2]), fixed(v[2]), fixed(q[3]),
                                fixed(v[3]), op.getScale(), op.getSoftcapAttr());
-  Masking{op.getQuery(),     op.getKey(),      op.getMasks(),
+  Value lengths;
+  if constexpr (requires { op.getLengths(); })
+    lengths = op.getLengths();
+  Masking{op.getQuery(),     op.getKey(),      lengths,         op.getMasks(),
           kernel.getLimit(), kernel.getTile(), kernel.getMask()}
       .define(host, e, tileMaps);
   defineLoad(kernel.getQuery(), op.getQuery());
@@ -133,11 +141,13 @@ Kernel KernelBuilder::beginAttention(Op op) {
 }
 
 void KernelBuilder::build(nn::AttentionOp op) {
-  auto kernel = beginAttention<AttentionOp>(op);
-  e.define(kernel.getEpilogue(), getShape(op.getResult()), [&](Index i) {
-    finish(std::move(i), e.addArgument());
-    return Scalars();
-  });
+  defineEpilogue(beginAttention<AttentionOp>(op).getEpilogue());
+}
+
+void KernelBuilder::build(nn::CachedAttentionOp op) {
+  if (host.isStep())
+    return buildStep(op);
+  defineEpilogue(beginAttention<AttentionOp>(op).getEpilogue());
 }
 
 void KernelBuilder::build(nn::AttentionForwardOp op) {

@@ -33,11 +33,6 @@ struct RowSpace {
   Dim batches, rows;
 };
 
-inline Index withAxis(Index index, int64_t axis, const Dim &position) {
-  index[axis] = position;
-  return index;
-}
-
 /// Appends a kernel that runs `body` on every index of `shape`.
 RowsOp buildMap(Host &host, Elements &elements, Shape shape, RouteOp route,
                 function_ref<void(Index)> body);

@@ -258,6 +258,10 @@ Value Builder::takeAlong(Value x, Value indices, int64_t axis) {
   return create<TakeAlongOp>(x.getType(), x, indices, axisOf(x, axis));
 }
 
+Value Builder::takeRows(Value x, Value positions) {
+  return create<TakeRowsOp>(x.getType(), x, positions);
+}
+
 Value Builder::put(Value x, Value indices, Value updates, bool accumulate) {
   requireIndices(indices);
   return create<PutOp>(x.getType(), x, indices, updates, accumulate);

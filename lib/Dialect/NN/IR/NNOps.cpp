@@ -277,7 +277,9 @@ Type ConvOp::inferType() {
 
 template <typename Op>
 static Type inferAttention(Op op) {
-  for (Value operand : op.getOperands())
+  SmallVector<Value> operands = op.getOperands().take_front(3);
+  llvm::append_range(operands, op.getMasks());
+  for (Value operand : operands)
     require(getRank(operand) == 4, "expected operands of rank 4, got ",
             operand.getType());
   Shape q = getShape(op.getQuery()), v = getShape(op.getValue());
@@ -295,11 +297,33 @@ static Type inferAttention(Op op) {
   }
   if constexpr (requires { op.getFactors(); })
     requireBroadcast(op.getFactors(), {q[0], q[2], q[1], v[1]});
+  if constexpr (requires { op.getLengths(); })
+    requireShape(op.getLengths(), q[0], "lengths");
   return getTensorType({q[0], q[1], q[2], v[3]},
                        getCommonElement(op.getOperands().take_front(3)));
 }
 
 Type AttentionOp::inferType() { return inferAttention(*this); }
+
+Type CachedAttentionOp::inferType() { return inferAttention(*this); }
+
+Type TakeRowsOp::inferType() {
+  Shape shape = getShape(getInput());
+  require(shape.size() > 1 && getRank(getPositions()) == 2 &&
+              (shape[0] == 1 || shape[0] == getDim(getPositions(), 0)),
+          "expected positions for each sequence of ", toString(shape), ", got ",
+          toString(getShape(getPositions())));
+  llvm::copy(getShape(getPositions()), shape.begin());
+  return getTensorType(shape, getElement(getInput()));
+}
+
+Type AppendOp::inferType() {
+  require(getRank(getRows()) == 3, "expected rows of rank 3, got ",
+          getRows().getType());
+  for (Value vector : {getBases(), getLengths()})
+    requireShape(vector, getDim(getRows(), 0), "bases and lengths");
+  return withDim(getRows(), 1, getDim(*this, 1));
+}
 
 Type NormBackwardOp::inferType() {
   getCommonElement(getOperands());

@@ -1,0 +1,119 @@
+//===- Steps.cpp - Kernels of a cache -------------------------------------===//
+//
+// One query has too little work for tiles, and its time goes into reading the
+// cache. So a step's attention is split over the cached tokens, and reads their
+// rows in order: scores, softmax, values in runs, and the sum of the runs.
+//
+//===----------------------------------------------------------------------===//
+
+#include "KernelBuilder.h"
+
+#include <cfloat>
+
+using namespace mod;
+using namespace mod::kernel;
+using mlir::Value;
+using nn::getDim;
+using nn::getShape;
+using nn::Reduction;
+namespace math = mlir::math;
+
+void KernelBuilder::build(nn::AppendOp op) {
+  Value memory = host.findBuffer(op.getMemory());
+  require(bool(memory), "expected the memory of ", nn::describe(op),
+          " to be an input");
+  Shape shape = getShape(op.getRows());
+  buildMap(host, e, shape, findRoute(shape), [&](const Index &i) {
+    Dim slot = e.name(e.at(op.getLengths(), i[0]), getDim(op, 1)) + i[1];
+    Dim offset = e.locate(op, {i[0], slot, i[2]});
+    e.store(e.at(op.getRows(), i), memory, offset);
+  });
+}
+
+void KernelBuilder::buildStep(nn::CachedAttentionOp op) {
+  constexpr int64_t run = 32;
+  mlir::ImplicitLocOpBuilder &b = host.getBuilder();
+  Dim batches = getDim(op, 0), heads = getDim(op, 2), width = getDim(op, 3);
+  Dim slots = getDim(op.getKey(), 1), runs = ceilDiv(slots, run);
+  Dim sharers = floorDiv(heads, getDim(op.getKey(), 2));
+  Shape byKey = {batches, heads, slots}, byRun = {batches, runs, heads, width};
+  Value scores = host.allocate(product(byKey), b.getF32Type());
+  Value weights = host.allocate(product(byKey), b.getF32Type());
+  Value sums = host.allocate(product(byRun), b.getF32Type());
+
+  // A sequence whose token skips the block has no keys.
+  auto countKeys = [&](const Dim &batch) {
+    Val keys = e.at(op.getLengths(), batch);
+    RouteOp route = host.findRoute(getDim(op, 1));
+    return route ? keys * e.at(route.getCounts(), batch) : keys;
+  };
+  // Appends a kernel with a row for each head and each `span` of keys in use.
+  auto forSpans = [&](const Dim &span, function_ref<void(Dim, Dim, Dim)> body) {
+    Dim rows = (span == slots ? 1 : ceilDiv(slots, span)) * heads;
+    auto sizes = host.getSizes({batches, rows});
+    auto kernel = RowsOp::create(b, sizes[0], sizes[1]);
+    e.define(kernel.getLimit(), batches, [&](Index i) -> Scalars {
+      Val keys = countKeys(i[0]);
+      Val spans = divideUp(keys, e.compute(span));
+      return {spans * e.compute(heads)};
+    });
+    e.define(kernel.getBody(), {batches, rows}, [&](Index i) {
+      body(i[0], floorDiv(i[1], heads), floorMod(i[1], heads));
+      return Scalars();
+    });
+  };
+
+  forSpans(1, [&](const Dim &batch, const Dim &key, const Dim &head) {
+    Dim slot = e.name(e.compute(key), slots), group = floorDiv(head, sharers);
+    Val score =
+        e.reduce(Reduction::Sum, getDim(op.getKey(), 3), [&](const Dim &i) {
+          Val query = e.at(op.getQuery(), {batch, 0, head, i});
+          return query * e.at(op.getKey(), {batch, slot, group, i});
+        });
+    score = score * op.getScale().convertToDouble();
+    if (op.getSoftcap()) {
+      double cap = op.getSoftcap()->convertToDouble();
+      score = (score / cap).apply<math::TanhOp>() * cap;
+    }
+    SmallVector<Value> masks = op.getMasks();
+    e.store(score + getAddend(e, masks, {batch, head, 0, slot}, b), scores,
+            linearize({batch, head, slot}, byKey));
+  });
+  forSpans(slots, [&](const Dim &batch, const Dim &, const Dim &head) {
+    Val keys = countKeys(batch);
+    auto at = [&](const Dim &i) { return linearize({batch, head, i}, byKey); };
+    Val largest =
+        maximum(e.reduce(Reduction::Max, keys, slots,
+                         [&](const Dim &i) { return e.load(scores, at(i)); }),
+                -FLT_MAX);
+    auto weight = [&](const Dim &i) {
+      return (e.load(scores, at(i)) - largest).apply<math::ExpOp>();
+    };
+    Val factor =
+        1.0 / maximum(e.reduce(Reduction::Sum, keys, slots, weight), 1);
+    e.sweep(keys, slots,
+            [&](const Dim &i) { e.store(weight(i) * factor, weights, at(i)); });
+  });
+  forSpans(run, [&](const Dim &batch, const Dim &number, const Dim &head) {
+    Val left = countKeys(batch),
+        length = minimum(left - e.compute(number * run), run);
+    e.sweep(width, [&](const Dim &i) {
+      Val sum = e.reduce(Reduction::Sum, length, run, [&](const Dim &k) {
+        Dim slot = e.name(e.compute(number * run + k), slots);
+        Val weight = e.load(weights, linearize({batch, head, slot}, byKey));
+        return weight *
+               e.at(op.getValue(), {batch, slot, floorDiv(head, sharers), i});
+      });
+      e.store(sum, sums, linearize({batch, number, head, i}, byRun));
+    });
+  });
+  forSpans(slots, [&](const Dim &batch, const Dim &, const Dim &head) {
+    Val count = divideUp(countKeys(batch), run);
+    e.sweep(width, [&](const Dim &i) {
+      finish({batch, 0, head, i},
+             e.reduce(Reduction::Sum, count, runs, [&](const Dim &number) {
+               return e.load(sums, linearize({batch, number, head, i}, byRun));
+             }));
+    });
+  });
+}

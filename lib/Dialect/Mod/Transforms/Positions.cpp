@@ -1,0 +1,190 @@
+//===- Positions.cpp - Functions of position, apart from activations ------===//
+
+#include "Positions.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace mod;
+using namespace mod::nn;
+using mlir::Operation;
+using mlir::Value;
+
+Shape mod::replaceSymbol(ArrayRef<Dim> shape, const Dim &from, const Dim &to) {
+  return llvm::map_to_vector(shape, [&](const Dim &size) {
+    return size.substitute([&](const Atom *symbol) {
+      return symbol == from.getSymbol() ? std::optional(to) : std::nullopt;
+    });
+  });
+}
+
+void mod::replaceSymbol(Value value, const Dim &from, const Dim &to) {
+  value.setType(getTensorType(replaceSymbol(getShape(value), from, to),
+                              getElement(value)));
+}
+
+Value mod::takeRowsAlong(Builder &b, Value x, int64_t axis, Value positions) {
+  return b.swapAxes(b.takeRows(b.swapAxes(x, 1, axis), positions), 1, axis);
+}
+
+//===----------------------------------------------------------------------===//
+// Telling the two apart
+//===----------------------------------------------------------------------===//
+
+/// RoPE's angles are such a product, and a map is computed only where needed.
+static Value expandOuterProduct(Builder &b, MatMulOp op) {
+  return getDim(op.getLhs(), -1) == 1 ? b.mul(op.getLhs(), op.getRhs())
+                                      : Value();
+}
+
+void Positions::findActivations(mlir::func::FuncOp model) {
+  // Of the inputs, only those with one number per token are kept as a history.
+  llvm::DenseSet<Value> given(llvm::from_range, model.getArguments());
+  for (Value input : model.getArguments())
+    if (usesSymbol(input, length) && getShape(input) != Shape{batch, length})
+      activations.insert(input);
+  Shape slots;
+  for (Operation &op : model.front().without_terminator()) {
+    auto takesAny = [&](const llvm::DenseSet<Value> &values) {
+      return llvm::any_of(op.getOperands(),
+                          [&](Value v) { return values.contains(v); });
+    };
+    if (auto route = llvm::dyn_cast<RouteOp>(op))
+      slots.push_back(route.getSlots());
+    if (takesAny(given))
+      given.insert_range(op.getResults());
+    if (takesAny(activations) || llvm::isa<AttentionOp>(op) ||
+        (takesAny(given) && llvm::isa<NormOp, MatMulOp, ConvOp>(op)) ||
+        llvm::any_of(slots, [&](const Dim &k) {
+          return usesSymbol(op.getResult(0), k);
+        }))
+      activations.insert_range(op.getResults());
+  }
+}
+
+Positions::Positions(mlir::func::FuncOp model, const Dim &batch,
+                     const Dim &length, const Dim &total)
+    : batch(batch), length(length), total(total) {
+  rewriteEach(model, expandOuterProduct);
+  findActivations(model);
+  auto lengthen = [&](Operation *op) {
+    for (mlir::NamedAttribute attribute : op->getAttrDictionary())
+      if (auto dims = llvm::dyn_cast<DimsAttr>(attribute.getValue()))
+        op->setAttr(
+            attribute.getName(),
+            DimsAttr::get(op->getContext(),
+                          replaceSymbol(dims.getValue(), length, total)));
+  };
+  lengthen(model);
+  for (Value input : model.getArguments())
+    if (!isActivation(input))
+      replaceSymbol(input, length, total);
+  for (Operation &op : model.front().without_terminator()) {
+    if (isActivation(op.getResult(0)))
+      continue;
+    lengthen(&op);
+    for (Value result : op.getResults())
+      replaceSymbol(result, length, total);
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Masks
+//===----------------------------------------------------------------------===//
+
+/// A coordinate along one of a mask's four axes.
+static Dim getCoordinate(int64_t axis, const Dim &extent) {
+  return Dim::variable(toText("#", axis), extent);
+}
+
+/// Which axis that was.
+static int64_t getAxis(const Dim &coordinate) {
+  require(coordinate.getSymbol(), "its mask mixes its axes after routing");
+  return coordinate.getSymbol()->name.back() - '0';
+}
+
+/// `value` at `index`, laid out as a mask, with each slot taken for a position.
+Value Positions::unroute(Builder &b, Value value, Index index) const {
+  if (!isActivation(value)) {
+    auto order = llvm::to_vector(llvm::seq(getRank(value)));
+    auto getPlace = [&](int64_t i) {
+      return index[i] == 0 ? -1 : getAxis(index[i]);
+    };
+    llvm::sort(order, [&](int64_t i, int64_t j) {
+      return std::pair(getPlace(i), i) < std::pair(getPlace(j), j);
+    });
+    Shape shape(4, 1);
+    for (int64_t i : order)
+      if (index[i] != 0)
+        shape[getPlace(i)] = getDim(value, i);
+    return b.reshape(b.transpose(value, order), shape);
+  }
+  Operation *op = value.getDefiningOp();
+  if (isView(op))
+    return unroute(b, op->getOperand(0), getSourceIndex(op, index));
+  if (auto gather = llvm::dyn_cast_if_present<GatherOp>(op)) {
+    index[1] = getCoordinate(getAxis(index[1]), length);
+    return unroute(b, gather.getSource(),
+                   getBroadcastIndex(gather.getSource(), index));
+  }
+  // Every cached key is in use, so `slot < count` holds.
+  if (llvm::isa_and_present<IotaOp, RouteOp>(op))
+    return b.raiseRank(b.scalar(Dim(llvm::isa<RouteOp>(op)), getElement(value)),
+                       4);
+  auto map = llvm::dyn_cast_if_present<MapOp>(op);
+  require(bool(map), "its mask is not a function of position");
+  SmallVector<Operand> operands;
+  for (Value input : map.getInputs())
+    operands.emplace_back(unroute(b, input, getBroadcastIndex(input, index)));
+  return map.getFn() == Fn::Cast ? b.cast(operands[0].tensor, getElement(map))
+                                 : b.map(map.getFn(), operands);
+}
+
+Value Positions::getWholeMask(Builder &b, Value mask) const {
+  Index index;
+  for (auto [axis, extent] : llvm::enumerate(getShape(mask)))
+    index.push_back(getCoordinate(int64_t(axis), extent));
+  return unroute(b, mask, index);
+}
+
+//===----------------------------------------------------------------------===//
+// Everything else
+//===----------------------------------------------------------------------===//
+
+Value Positions::read(Builder &b, mlir::OpOperand &use, Value positions) const {
+  // Each sequence has positions of its own, so the result needs a batch axis.
+  // Where the value broadcasts, its user says which axis that is.
+  Value x = use.get();
+  Operation *user = use.getOwner();
+  Shape frame = replaceSymbol(getShape(x), total, length);
+  if (llvm::isa<MapOp, RopeOp>(user))
+    frame = getShape(user->getResult(0));
+  if (llvm::isa<GatherOp>(user))
+    frame[0] = batch;
+  x = b.raiseRank(x, std::ssize(frame));
+  Shape shape = getShape(x);
+  const Dim *sequences = llvm::find_if(frame, [&](const Dim &size) {
+    return batch != 1 && size.uses(batch.getSymbol());
+  });
+  require(batch == 1 || sequences != frame.end(),
+          "it treats all sequences' positions alike");
+  int64_t axis = batch == 1 ? 0 : sequences - frame.begin();
+
+  // That axis may hold heads or tokens too.
+  Dim inner = floorDiv(replaceSymbol(frame, length, total)[axis], batch);
+  if (batch == 1 || inner != 1) {
+    Dim merged = batch == 1 ? shape[axis] : batch * inner;
+    x = b.broadcast(x, withAxis(shape, axis, merged));
+    x = b.reshapeAxes(x, axis, axis + 1, {batch, floorDiv(merged, batch)});
+    shape[axis] = merged;
+  } else {
+    shape[axis] = batch;
+  }
+  x = b.swapAxes(x, 0, axis);
+  Shape split = getShape(x);
+  int64_t tokens = llvm::find(split, total) - split.begin();
+  require(tokens < getRank(x) &&
+              !product(withAxis(split, tokens, 1)).uses(total.getSymbol()),
+          "it takes a function of position of shape ", toString(shape));
+  x = b.swapAxes(takeRowsAlong(b, x, tokens, positions), 0, axis);
+  return b.reshape(x, replaceSymbol(shape, total, length));
+}

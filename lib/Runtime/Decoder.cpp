@@ -1,0 +1,243 @@
+//===- Decoder.cpp - Sequences and their caches ---------------------------===//
+
+#include "Decoder.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+using namespace mod::runtime;
+
+/// Sizes change only this often, so that a GPU can replay its steps in between.
+static constexpr int64_t totalGranule = 64;
+/// The ports after the model's own inputs.
+enum OwnInput : uint8_t { New, Wanted, Places, Taken, Memory, OwnInputs };
+
+const Entry &Decoder::getModel() const {
+  if (program.decoding.caches.empty())
+    fail(MOD_INVALID_ARGUMENT, "the library was compiled without --decode");
+  return program.entries[0];
+}
+
+bool Decoder::hasHistory(size_t input) const {
+  const std::vector<Tensor> &inputs = getPrefill().inputs;
+  return inputs[input].shape.size() == 2 &&
+         inputs[input].shape[1].size ==
+             inputs.end()[Taken - OwnInputs].shape[2].size;
+}
+
+int64_t Decoder::getLength(int32_t number) const {
+  auto found = sequences.find(number);
+  return found == sequences.end() ? 0 : found->second.length;
+}
+
+std::span<const int64_t> Decoder::getTaken(int32_t number,
+                                           size_t router) const {
+  auto found = sequences.find(number);
+  if (found == sequences.end() || router >= found->second.taken.size())
+    return {};
+  return found->second.taken[router];
+}
+
+//===----------------------------------------------------------------------===//
+// Caches
+//===----------------------------------------------------------------------===//
+
+size_t Decoder::getRowBytes(size_t cache) const {
+  return program.decoding.caches[cache].width *
+         getElementBytes(getPrefill().inputs.back().dtype);
+}
+
+int64_t Decoder::countRows(const Sequence &sequence, size_t cache) const {
+  int64_t router = program.decoding.caches[cache].router;
+  return router < 0 ? sequence.length : std::ssize(sequence.taken[router]);
+}
+
+size_t Decoder::getCacheBytes() const {
+  size_t bytes = 0;
+  for (const auto &[number, sequence] : sequences)
+    for (size_t i = 0; i < sequence.caches.size(); ++i)
+      bytes += sequence.caches[i].capacity * getRowBytes(i);
+  return bytes;
+}
+
+/// Growing by a share of the size keeps the cost of copying constant per token.
+static int64_t addRoom(int64_t rows) { return rows + rows / 4 + 4; }
+
+void Decoder::resize(Sequence &sequence, size_t cache, int64_t capacity) {
+  Cache &own = sequence.caches[cache];
+  size_t bytes = getRowBytes(cache);
+  own.storage = session.executor->allocate(capacity * bytes, own.storage.get(),
+                                           countRows(sequence, cache) * bytes);
+  own.capacity = capacity;
+}
+
+/// Gives back the room that a router or a rewind has left unused.
+void Decoder::trim(Sequence &sequence) {
+  for (size_t i = 0; i < sequence.caches.size(); ++i) {
+    int64_t capacity = addRoom(countRows(sequence, i));
+    if (sequence.caches[i].capacity > addRoom(capacity))
+      resize(sequence, i, capacity);
+  }
+}
+
+void Decoder::rewind(int32_t number, int64_t length) {
+  getModel();
+  if (length < 0 || length > getLength(number))
+    fail(MOD_INVALID_ARGUMENT, "cannot rewind sequence ", number, " to ",
+         length, " tokens: it has ", getLength(number));
+  if (length == 0) {
+    sequences.erase(number);
+    return;
+  }
+  Sequence &sequence = sequences.at(number);
+  sequence.length = length;
+  for (std::vector<int64_t> &positions : sequence.taken)
+    positions.erase(std::ranges::lower_bound(positions, length),
+                    positions.end());
+  trim(sequence);
+}
+
+//===----------------------------------------------------------------------===//
+// A run
+//===----------------------------------------------------------------------===//
+
+int64_t Decoder::findBatch(const int32_t *numbers, const mod_tensor *inputs) {
+  const std::vector<Tensor> &own = getModel().inputs;
+  SizeId length = getPrefill().inputs[own.size() + New].shape[1].size;
+  const mod_tensor *first = nullptr;
+  for (size_t i = 0; i < own.size(); ++i) {
+    checkType("input", own[i], inputs[i]);
+    checkData("input", own[i], inputs[i]);
+    if (!hasHistory(i) &&
+        (inputs[i].rank < 2 || getPrefill().inputs[i].shape[1].size != length))
+      continue;
+    first = first ? first : inputs + i;
+    if (inputs[i].memory != MOD_HOST ||
+        !std::equal(first->shape, first->shape + 2, inputs[i].shape))
+      fail(MOD_INVALID_ARGUMENT, "input '", own[i].name, "': expected ",
+           first->shape[0], " x ", first->shape[1],
+           " new tokens in host memory");
+  }
+  if (!first || !first->shape[0] || !first->shape[1])
+    fail(MOD_INVALID_ARGUMENT, "expected at least one new token");
+
+  batch.clear();
+  for (int32_t i = 0; i < first->shape[0]; ++i) {
+    int32_t number = numbers ? numbers[i] : i;
+    if (number < 0 || (numbers && std::count(numbers, numbers + i, number)))
+      fail(MOD_INVALID_ARGUMENT, "sequence ", number,
+           " is negative or listed twice");
+    Sequence &sequence = *batch.emplace_back(&sequences[number]);
+    sequence.history.resize(own.size());
+    sequence.taken.resize(program.decoding.routers.size());
+    sequence.caches.resize(program.decoding.caches.size());
+    if (first->shape[1] > program.decoding.mostTokens - sequence.length)
+      fail(MOD_INVALID_ARGUMENT, "sequence ", number, " would have ",
+           sequence.length + first->shape[1],
+           " tokens, but the model has only ", program.decoding.mostTokens,
+           " positions");
+  }
+  return first->shape[1];
+}
+
+/// A tensor of zeros.
+mod_tensor Decoder::makePort(int64_t dtype,
+                             std::initializer_list<int64_t> shape) {
+  Port &port = portsInUse++ < ports.size() ? ports[portsInUse - 1]
+                                           : ports.emplace_back();
+  port.shape = shape;
+  port.words.assign(std::accumulate(shape.begin(), shape.end(), int64_t(1),
+                                    std::multiplies()),
+                    0);
+  return {port.words.data(), mod_dtype(dtype), int32_t(shape.size()),
+          port.shape.data(), MOD_HOST};
+}
+
+mod_tensor Decoder::joinHistory(size_t input, const mod_tensor &fresh,
+                                int64_t total) {
+  mod_tensor joined = makePort(fresh.dtype, {std::ssize(batch), total});
+  size_t element = getElementBytes(fresh.dtype),
+         bytes = fresh.shape[1] * element;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    std::vector<char> &history = batch[i]->history[input];
+    const char *row = static_cast<const char *>(fresh.data) + i * bytes;
+    history.resize(batch[i]->length * element);
+    history.insert(history.end(), row, row + bytes);
+    std::ranges::copy(history,
+                      static_cast<char *>(joined.data) + i * total * element);
+  }
+  return joined;
+}
+
+/// Adds the runtime's own inputs, and makes room in the caches.
+void Decoder::addState(int64_t tokens, int64_t wanted, int64_t total) {
+  auto add = [&](std::initializer_list<int64_t> shape) {
+    return static_cast<int64_t *>(
+        allInputs.emplace_back(makePort(MOD_I64, shape)).data);
+  };
+  int64_t count = std::ssize(batch), dtype = getPrefill().inputs.back().dtype;
+  int64_t *positions = add({count, tokens}), *last = add({wanted});
+  int64_t *place = add({count, std::ssize(program.decoding.caches), 2});
+  int64_t *taken = add({count, std::ssize(program.decoding.routers), total});
+  std::iota(last, last + wanted, tokens - wanted);
+  for (Sequence *sequence : batch) {
+    std::iota(positions, positions + tokens, sequence->length);
+    positions += tokens;
+    for (const std::vector<int64_t> &earlier : sequence->taken)
+      std::ranges::copy(earlier, std::exchange(taken, taken + total));
+    for (size_t i = 0; i < sequence->caches.size(); ++i) {
+      int64_t rows = countRows(*sequence, i);
+      if (rows + tokens > sequence->caches[i].capacity)
+        resize(*sequence, i, addRoom(rows + tokens));
+      *place++ = int64_t(sequence->caches[i].storage->getAddress() /
+                         (cacheUnit * getElementBytes(dtype)));
+      *place++ = rows;
+    }
+  }
+  // The memory that the bases count from is all of it.
+  allInputs.emplace_back(makePort(dtype, {0})).data = nullptr;
+}
+
+/// For each sequence and router, `routes` has a count and then `tokens` rows.
+void Decoder::commit(int64_t tokens, const int64_t *routes) {
+  for (Sequence *sequence : batch) {
+    for (std::vector<int64_t> &positions : sequence->taken) {
+      for (int64_t row : std::span(routes + 1, routes[0]))
+        positions.push_back(sequence->length + row);
+      routes += tokens + 1;
+    }
+    sequence->length += tokens;
+  }
+  for (Sequence *sequence : batch)
+    trim(*sequence);
+}
+
+void Decoder::append(const int32_t *numbers, const mod_tensor *inputs,
+                     const mod_tensor *outputs) {
+  const Entry &model = getModel();
+  int64_t tokens = findBatch(numbers, inputs), total = 0;
+  checkType("output", model.outputs[0], outputs[0]);
+  int64_t wanted = outputs[0].shape[1];
+  if (wanted > tokens)
+    fail(MOD_INVALID_ARGUMENT, "output '", model.outputs[0].name,
+         "': expected at most ", tokens, " tokens, got ", wanted);
+  for (const Sequence *sequence : batch)
+    total = std::max(total, sequence->length + tokens);
+  total = std::min((total + totalGranule - 1) / totalGranule * totalGranule,
+                   program.decoding.mostTokens);
+
+  portsInUse = 0;
+  allInputs.clear();
+  for (size_t i = 0; i < model.inputs.size(); ++i)
+    allInputs.push_back(hasHistory(i) ? joinHistory(i, inputs[i], total)
+                                      : inputs[i]);
+  addState(tokens, wanted, total);
+  allOutputs.assign(outputs, outputs + model.outputs.size());
+  allOutputs.push_back(
+      makePort(MOD_I64, {std::ssize(batch),
+                         std::ssize(program.decoding.routers) * (tokens + 1)}));
+  session.run(tokens == 1 ? program.entries.back() : getPrefill(),
+              allInputs.data(), allOutputs.data());
+  commit(tokens, static_cast<const int64_t *>(allOutputs.back().data));
+}

@@ -1,0 +1,80 @@
+//===- Decoder.h - Sequences and their caches -------------------*- C++ -*-===//
+//
+// Each cache of each sequence is an allocation of its own, which follows the
+// tokens that it holds. Only keys and values stay on the device: the host keeps
+// the inputs' history and the routers' choices, and passes them to every run.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef MOD_LIB_RUNTIME_DECODER_H
+#define MOD_LIB_RUNTIME_DECODER_H
+
+#include "Session.h"
+
+#include <map>
+
+namespace mod::runtime {
+
+class Decoder {
+public:
+  explicit Decoder(Session &session)
+      : session(session), program(session.program) {}
+
+  void append(const int32_t *numbers, const mod_tensor *inputs,
+              const mod_tensor *outputs);
+  void rewind(int32_t number, int64_t length);
+  void reset() { sequences.clear(); }
+
+  int64_t getLength(int32_t number) const;
+  size_t getCacheBytes() const;
+  std::span<const int64_t> getTaken(int32_t number, size_t router) const;
+  /// The entry with the model's own ports. Throws if the library does not
+  /// decode.
+  const Entry &getModel() const;
+
+private:
+  struct Cache {
+    std::unique_ptr<Storage> storage;
+    /// In tokens.
+    int64_t capacity = 0;
+  };
+  struct Sequence {
+    int64_t length = 0;
+    /// By input, by router and by cache.
+    std::vector<std::vector<char>> history;
+    std::vector<std::vector<int64_t>> taken;
+    std::vector<Cache> caches;
+  };
+  /// An input or an output that the runtime supplies.
+  struct Port {
+    std::vector<int64_t> shape, words;
+  };
+
+  const Entry &getPrefill() const { return program.entries.end()[-2]; }
+  bool hasHistory(size_t input) const;
+  size_t getRowBytes(size_t cache) const;
+  int64_t countRows(const Sequence &sequence, size_t cache) const;
+  void resize(Sequence &sequence, size_t cache, int64_t capacity);
+  void trim(Sequence &sequence);
+
+  /// Returns how many tokens each sequence gets.
+  int64_t findBatch(const int32_t *numbers, const mod_tensor *inputs);
+  mod_tensor makePort(int64_t dtype, std::initializer_list<int64_t> shape);
+  mod_tensor joinHistory(size_t input, const mod_tensor &fresh, int64_t total);
+  void addState(int64_t tokens, int64_t wanted, int64_t total);
+  void commit(int64_t tokens, const int64_t *routes);
+
+  Session &session;
+  const Program &program;
+  std::map<int32_t, Sequence> sequences;
+
+  // These are members so that a step seldom allocates.
+  std::vector<Sequence *> batch;
+  std::vector<Port> ports;
+  size_t portsInUse = 0;
+  std::vector<mod_tensor> allInputs, allOutputs;
+};
+
+} // namespace mod::runtime
+
+#endif // MOD_LIB_RUNTIME_DECODER_H

@@ -1,0 +1,183 @@
+//===- Generate.cpp - Continuing prompts, token by token ------------------===//
+
+#include "Generate.h"
+
+#include "Sampler.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+using namespace mod::runtime;
+
+static float widenHalf(uint16_t bits) {
+  int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  float magnitude =
+      exponent == 31 ? (fraction ? NAN : INFINITY)
+                     : std::ldexp(float(exponent ? fraction + 1024 : fraction),
+                                  std::max(exponent, 1) - 25);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+/// Writes `value` as an element of `dtype`. x86 puts the low bytes first.
+static void storeNumber(char *element, int64_t dtype, int64_t value) {
+  auto real = float(value);
+  std::memcpy(element,
+              dtype == MOD_F32 ? static_cast<const void *>(&real) : &value,
+              getElementBytes(dtype));
+}
+
+namespace {
+/// Feeds token ids to a language model, and supplies its other inputs.
+class Feeder {
+public:
+  explicit Feeder(Decoder &decoder);
+  /// Shares `tokens` equally among `sequences`.
+  void feed(std::span<const int32_t> sequences,
+            std::span<const int64_t> tokens);
+  /// What follows the last token of the `row`-th sequence that was fed.
+  std::span<const float> getLogits(size_t row);
+
+private:
+  enum Role : uint8_t { Token, One, Position, Zero };
+  struct Buffer {
+    std::vector<int64_t> shape;
+    std::vector<char> bytes;
+    mod_tensor resize(const Tensor &port);
+  };
+
+  Decoder &decoder;
+  const Entry &model;
+  std::vector<Role> roles;
+  std::vector<Buffer> inputs, outputs;
+  std::vector<mod_tensor> views;
+  std::vector<float> widened;
+};
+} // namespace
+
+mod_tensor Feeder::Buffer::resize(const Tensor &port) {
+  size_t size = getElementBytes(port.dtype);
+  for (int64_t extent : shape)
+    size *= extent;
+  bytes.resize(size);
+  return {bytes.data(), mod_dtype(port.dtype), int32_t(shape.size()),
+          shape.data(), MOD_HOST};
+}
+
+Feeder::Feeder(Decoder &decoder) : decoder(decoder), model(decoder.getModel()) {
+  for (const Tensor &port : model.inputs) {
+    auto mentions = [&](const char *word) {
+      return port.name.find(word) != std::string::npos;
+    };
+    Role role = mentions("mask")         ? One
+                : mentions("position")   ? Position
+                : mentions("token_type") ? Zero
+                                         : Token;
+    bool isIndex = port.dtype == MOD_I64 || port.dtype == MOD_I32;
+    if (port.shape.size() != 2 || port.dtype == MOD_F16 ||
+        port.dtype == MOD_BF16 || port.dtype == MOD_F64 ||
+        (role == Token && (!isIndex || std::ranges::count(roles, Token))))
+      fail(MOD_INVALID_ARGUMENT, "generating cannot supply the input '",
+           port.name, "'; append to the sequences yourself");
+    roles.push_back(role);
+  }
+  inputs.resize(roles.size());
+  for (const Tensor &port : model.outputs) {
+    Buffer &output = outputs.emplace_back(Buffer{{0, 1}});
+    for (const NamedSize &dim : std::span(port.shape).subspan(2))
+      output.shape.push_back(model.sizes[dim.size].op == Size::Constant
+                                 ? model.sizes[dim.size].a
+                                 : 0);
+  }
+  int64_t dtype = model.outputs[0].dtype;
+  if (!std::ranges::count(roles, Token) || outputs[0].shape.size() != 3 ||
+      !outputs[0].shape[2] ||
+      (dtype != MOD_F32 && dtype != MOD_F16 && dtype != MOD_BF16))
+    fail(MOD_INVALID_ARGUMENT,
+         "generating needs token ids as an input, and "
+         "logits as the first output, which is '",
+         model.outputs[0].name, "'");
+}
+
+void Feeder::feed(std::span<const int32_t> sequences,
+                  std::span<const int64_t> tokens) {
+  int64_t batch = std::ssize(sequences), length = std::ssize(tokens) / batch;
+  views.clear();
+  for (size_t i = 0; i < roles.size(); ++i) {
+    int64_t dtype = model.inputs[i].dtype;
+    inputs[i].shape = {batch, length};
+    views.push_back(inputs[i].resize(model.inputs[i]));
+    for (int64_t t = 0; t < batch * length; ++t) {
+      int64_t byRole[] = {tokens[t], 1,
+                          decoder.getLength(sequences[t / length]) + t % length,
+                          0};
+      storeNumber(&inputs[i].bytes[t * getElementBytes(dtype)], dtype,
+                  byRole[roles[i]]);
+    }
+  }
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i].shape[0] = batch;
+    views.push_back(outputs[i].resize(model.outputs[i]));
+  }
+  decoder.append(sequences.data(), views.data(), views.data() + roles.size());
+}
+
+std::span<const float> Feeder::getLogits(size_t row) {
+  size_t count = outputs[0].shape[2];
+  const void *data = outputs[0].bytes.data();
+  int64_t dtype = model.outputs[0].dtype;
+  if (dtype == MOD_F32)
+    return {static_cast<const float *>(data) + row * count, count};
+  widened.clear();
+  for (uint16_t bits :
+       std::span(static_cast<const uint16_t *>(data) + row * count, count))
+    widened.push_back(dtype == MOD_F16
+                          ? widenHalf(bits)
+                          : std::bit_cast<float>(uint32_t(bits) << 16));
+  return widened;
+}
+
+void mod::runtime::generate(
+    Decoder &decoder, const std::vector<std::span<const int64_t>> &prompts,
+    const mod_sampling &sampling,
+    const std::function<bool(int32_t, int64_t)> &take) {
+  Feeder feeder(decoder);
+  std::vector<Sampler> samplers;
+  for (std::span<const int64_t> prompt : prompts) {
+    if (prompt.empty() || !prompt.data())
+      fail(MOD_INVALID_ARGUMENT, "prompt ", samplers.size(), " is empty");
+    samplers.emplace_back(sampling, sampling.seed + samplers.size());
+  }
+  if (sampling.max_new_tokens < 0)
+    fail(MOD_INVALID_ARGUMENT, "expected max_new_tokens of 0 or more, got ",
+         sampling.max_new_tokens);
+  decoder.reset();
+  if (sampling.max_new_tokens == 0)
+    return;
+
+  // The sequences that go on, and the token that each is fed next.
+  std::vector<int32_t> live;
+  std::vector<int64_t> next;
+  std::span stops(sampling.stop_tokens, sampling.stop_count);
+  auto choose = [&](int32_t sequence, size_t row) {
+    int64_t token = samplers[sequence].choose(feeder.getLogits(row));
+    if (take(sequence, token) && !std::ranges::count(stops, token)) {
+      live.push_back(sequence);
+      next.push_back(token);
+    }
+  };
+  for (int32_t sequence = 0; sequence < std::ssize(prompts); ++sequence) {
+    feeder.feed({&sequence, 1}, prompts[sequence]);
+    choose(sequence, 0);
+  }
+  std::vector<int32_t> fed;
+  for (int64_t made = 1; made < sampling.max_new_tokens && !live.empty();
+       ++made) {
+    feeder.feed(live, next);
+    fed.swap(live);
+    live.clear();
+    next.clear();
+    for (size_t row = 0; row < fed.size(); ++row)
+      choose(fed[row], row);
+  }
+}

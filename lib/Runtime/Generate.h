@@ -1,0 +1,20 @@
+//===- Generate.h - Continuing prompts, token by token ----------*- C++ -*-===//
+
+#ifndef MOD_LIB_RUNTIME_GENERATE_H
+#define MOD_LIB_RUNTIME_GENERATE_H
+
+#include "Decoder.h"
+
+#include <functional>
+
+namespace mod::runtime {
+
+/// As mod_session_generate. `take` returns whether its sequence goes on.
+void generate(Decoder &decoder,
+              const std::vector<std::span<const int64_t>> &prompts,
+              const mod_sampling &sampling,
+              const std::function<bool(int32_t, int64_t)> &take);
+
+} // namespace mod::runtime
+
+#endif // MOD_LIB_RUNTIME_GENERATE_H
