@@ -44,6 +44,24 @@ func.func @cached(%x: !x, %past: !past, %mask: !mask) -> (!x, !all) attributes {
 
 // -----
 
+!new = tensor<1x?x1x4xf32, #nn.dims<1, S, 1, 4>>
+!past = tensor<1x?x1x4xf32, #nn.dims<1, P, 1, 4>>
+!all = tensor<1x?x1x4xf32, #nn.dims<1, P + S, 1, 4>>
+!mask = tensor<1x1x1x?xi1, #nn.dims<1, 1, 1, total>>
+!seen = tensor<1x1x1x?xi1, #nn.dims<1, 1, 1, P + S>>
+// Nothing ties this mask's length to the keys', but that it is read at each.
+// CHECK-LABEL: @looked_up(
+// CHECK-SAME: tensor<1x1x1x?xi1, #nn.dims<1, 1, 1, S>>) ->
+func.func @looked_up(%new: !new, %past: !past, %mask: !mask) -> !new {
+  %all = nn.concat %past, %new axis 1 : (!past, !new) -> !all
+  %keys = nn.iota : tensor<?xi64, #nn.dims<P + S>>
+  %seen = nn.take %mask[%keys] axis 3 : (!mask, tensor<?xi64, #nn.dims<P + S>>) -> !seen
+  %y = nn.attention %new, %all, %all masks %seen {scale = 1.0 : f32} : (!new, !all, !all, !seen) -> !new
+  return %y : !new
+}
+
+// -----
+
 // A merged decoder keeps its first graph, less what only the second reads.
 // CHECK-LABEL: @merged(%{{[^:]+}}: tensor<2xf32>) ->
 // CHECK-NOT: mod.condition

@@ -170,6 +170,29 @@ static Value simplify(Builder &b, Operation *op) {
              : Value();
 }
 
+/// The lengths of masks that only have to be long enough for `length` tokens,
+/// since the model slices them or looks each key up.
+static Shape findMaskLengths(FuncOp model, const Dim &length) {
+  llvm::DenseSet<const Atom *> attended;
+  Shape lengths;
+  SmallVector<Value> masks;
+  for (AttentionOp attention : model.getOps<AttentionOp>()) {
+    product(getShape(attention.getKey())).forEachSymbol([&](const Atom *s) {
+      attended.insert(s);
+    });
+    llvm::append_range(masks, attention.getMasks());
+  }
+  for (const Dim &slack : getAssumptions(model))
+    lengths.push_back(slack + length);
+  for (Operation *op : getAncestors(masks))
+    for (Value operand : op->getOperands())
+      if (!operand.getDefiningOp() && getRank(operand) > 1)
+        lengths.push_back(getDim(operand, -1));
+  return llvm::filter_to_vector(lengths, [&](const Dim &dim) {
+    return dim.getSymbol() && !attended.contains(dim.getSymbol());
+  });
+}
+
 static void empty(FuncOp model, const Cache &cache) {
   for (auto [past, length] : llvm::zip(cache.pasts, cache.lengths)) {
     require(length != 1,
@@ -177,10 +200,8 @@ static void empty(FuncOp model, const Cache &cache) {
             "cache; use the export without one, or the merged one");
     cancel(model, past, length);
   }
-  // A mask that only had to be long enough now has the tokens' length.
-  for (const Dim &slack : Shape(getAssumptions(model)))
-    if ((slack + cache.lengths[0]).getSymbol())
-      cancel(model, slack, cache.lengths[0]);
+  for (const Dim &total : findMaskLengths(model, cache.lengths[0]))
+    cancel(model, total - cache.lengths[0], cache.lengths[0]);
 
   for (Operation *op : llvm::to_vector(
            llvm::make_pointer_range(model.front().without_terminator()))) {
