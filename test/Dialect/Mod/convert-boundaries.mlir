@@ -64,3 +64,36 @@ func.func @flattened(%x: !x) -> !x {
   %z = nn.reshape %9 : (!flat) -> !x
   return %z : !x
 }
+
+// -----
+
+!x = tensor<2x8x4xf32>
+!heads = tensor<2x8x1x4xf32>
+// An encoder and a decoder of one shape. The encoder's block ends ahead of the
+// cross-attention, which takes routed queries and every key.
+// CHECK-LABEL: @two_stacks(
+// CHECK: %[[ENCODED:.+]] = mod.scatter_add %{{.+}} into %arg0[
+// CHECK: %[[KEYS:.+]] = nn.reshape %[[ENCODED]]
+// CHECK: nn.attention %{{.+}}, %[[KEYS]], %[[KEYS]] {{.*}} (tensor<2x?x1x4xf32, #nn.dims<2, k1, 1, 4>>,
+// CHECK: %[[DECODED:.+]] = mod.scatter_add %{{.+}} into %arg1[
+// CHECK: mod.scatter_add %{{.+}} into %[[DECODED]][
+func.func @two_stacks(%source: !x, %target: !x) -> !x {
+  %0 = nn.reshape %source : (!x) -> !heads
+  %1 = nn.attention %0, %0, %0 {scale = 1.0 : f32} : (!heads, !heads, !heads) -> !heads
+  %2 = nn.reshape %1 : (!heads) -> !x
+  %encoded = nn.map add %source, %2 : (!x, !x) -> !x
+  %keys = nn.reshape %encoded : (!x) -> !heads
+  %3 = nn.reshape %target : (!x) -> !heads
+  %4 = nn.attention %3, %3, %3 {scale = 1.0 : f32} : (!heads, !heads, !heads) -> !heads
+  %5 = nn.reshape %4 : (!heads) -> !x
+  %6 = nn.map add %target, %5 : (!x, !x) -> !x
+  %7 = nn.reshape %6 : (!x) -> !heads
+  %8 = nn.attention %7, %keys, %keys {scale = 1.0 : f32} : (!heads, !heads, !heads) -> !heads
+  %9 = nn.reshape %8 : (!heads) -> !x
+  %y = nn.map add %6, %9 : (!x, !x) -> !x
+  %10 = nn.reshape %y : (!x) -> !heads
+  %11 = nn.attention %10, %10, %10 {scale = 1.0 : f32} : (!heads, !heads, !heads) -> !heads
+  %12 = nn.reshape %11 : (!heads) -> !x
+  %z = nn.map add %y, %12 : (!x, !x) -> !x
+  return %z : !x
+}

@@ -187,6 +187,17 @@ static Value findLastOutput(const TransformerBlock &block,
   return end;
 }
 
+/// Whether the way to the block's output leads through a cross-attention's
+/// keys.
+static bool entersAnotherStack(const TransformerBlock &block) {
+  OpSet ops = block.getOps();
+  return llvm::any_of(ops, [&](Operation *op) {
+    auto attention = llvm::dyn_cast<AttentionOp>(op);
+    return attention && attention.getQuery() != block.input &&
+           !ops.contains(attention.getQuery().getDefiningOp());
+  });
+}
+
 SmallVector<TransformerBlock> mod::findBlocks(mlir::func::FuncOp model) {
   SmallVector<TransformerBlock> blocks;
   for (AttentionOp attention : model.getOps<AttentionOp>()) {
@@ -200,7 +211,8 @@ SmallVector<TransformerBlock> mod::findBlocks(mlir::func::FuncOp model) {
     for (TransformerBlock &next : llvm::drop_begin(blocks, i + 1))
       if (!block.output && after.contains(next.input.getDefiningOp()))
         block.output = next.input;
-    if (block.output && block.output.getType() == block.input.getType())
+    if (block.output && block.output.getType() == block.input.getType() &&
+        !entersAnotherStack(block))
       continue;
     auto *previous =
         llvm::find_if(blocks, [&](auto &b) { return b.output == block.input; });
