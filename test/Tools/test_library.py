@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mod_mlir
-from harness import assert_close, run_onnxruntime
+from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime
 from transformer import make_inputs
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +30,13 @@ def test_the_c_example(folder):
 
 def test_statuses_and_allocations(folder):
     assert subprocess.check_output([build_program(ROOT / "test/Tools/Inputs/api.c")], text=True) == "passed\n"
+
+
+def test_decoding(folder):
+    assert_refused("mod-run model.so --inputs=inputs --step=1", "compiled without --decode")
+    assert_refused("mod-run model.so --inputs=inputs --step=0", "option '--step'")
+    build(rewrite(folder / "dense.onnx", "model.onnx", "--mod-convert=keys=routed select=threshold"), "--decode")
+    assert subprocess.check_output([build_program(ROOT / "test/Tools/Inputs/decode.c")], text=True) == "passed\n"
 
 
 def test_a_library_needs_only_the_system(folder):

@@ -282,3 +282,29 @@ func.func @attention_backward(%x: !x, %one: !one) {
       : (!x, !x, !x, !x, !one, !one, !one) -> (!x, !x, !x)
   return
 }
+
+// -----
+
+func.func @take_rows(%x: tensor<3x4xf32>, %i: tensor<2x1xi64>) {
+  // expected-error @+1 {{expected positions for each sequence of [3, 4], got [2, 1]}}
+  %y = nn.take_rows %x, %i : (tensor<3x4xf32>, tensor<2x1xi64>) -> tensor<2x1xf32>
+  return
+}
+
+// -----
+
+!x = tensor<1x1x4xf32>
+func.func @append(%x: !x, %memory: tensor<0xf32>, %i: tensor<2xi64>) {
+  // expected-error @+1 {{expected bases and lengths of shape [1], got [2]}}
+  %y = nn.append %x, %memory, %i, %i : (!x, tensor<0xf32>, tensor<2xi64>, tensor<2xi64>) -> !x
+  return
+}
+
+// -----
+
+!x = tensor<1x2x1x4xf32>
+func.func @cached_attention(%x: !x, %i: tensor<2xi64>) {
+  // expected-error @+1 {{expected lengths of shape [1], got [2]}}
+  %y = nn.cached_attention %x, %x, %x, %i {scale = 1.0 : f32} : (!x, !x, !x, tensor<2xi64>) -> !x
+  return
+}
