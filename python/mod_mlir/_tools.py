@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
-Option = str | float | Sequence[float]
+Option = str | float | Sequence[str | float]
 
 _PACKAGE = Path(__file__).resolve().parent
 
@@ -41,12 +41,12 @@ def run_tool(name: str, *arguments: PathLike, cwd: PathLike | None = None) -> st
     return done.stdout
 
 
+def spell(value: Option) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
+
+
 def spell_options(options: Mapping[str, Option]) -> str:
     """A pass's options, as mod-opt reads them."""
-
-    def spell(value: Option) -> str:
-        return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
-
     return " ".join(f"{name.replace('_', '-')}={spell(value)}" for name, value in options.items())
 
 

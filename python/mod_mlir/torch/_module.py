@@ -1,0 +1,247 @@
+"""A torch.nn.Module whose forward and backward passes are compiled."""
+
+import tempfile
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._session import Launch
+from .._tools import CompilerWarning, Error, Option, PathLike, compile_to_cache, spell, spell_options
+from ._autograd import Differentiable
+from ._export import Example, export
+from ._kernels import Kernels
+from ._metrics import RouterMetrics
+from ._snapshot import ROUTERS, Snapshot
+
+_SEED, _LOSS, _CONFUSION = "mod.seed", "mod.router_loss", "mod.confusion."
+
+
+def _bind(names: list[str], positional: Sequence[Tensor], named: dict[str, Tensor]) -> dict[str, Tensor]:
+    given = names[: len(positional)] + list(named)
+    if len(positional) > len(names) or sorted(given) != sorted(names):
+        raise Error(f"expected the inputs {names}, got {len(positional)} by position and {list(named)}")
+    inputs = dict(zip(given, [*positional, *named.values()], strict=True))
+    for name, tensor in inputs.items():
+        if not isinstance(tensor, Tensor):
+            raise Error(f"'{name}': expected a tensor, got {type(tensor).__name__}")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Error(f"'{name}' requires a gradient, but only parameters get one; make its maker part of the model")
+    return inputs
+
+
+class _Fingerprint:
+    """Notices a change to a tensor whose values are compiled in."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._stamp, self._sum = (id(tensor), tensor._version), self._add_up(tensor)
+
+    @staticmethod
+    def _add_up(tensor: Tensor) -> int:
+        return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+
+    def matches(self, tensor: Tensor) -> bool:
+        stamp = id(tensor), tensor._version
+        if stamp != self._stamp and self._add_up(tensor) == self._sum:
+            self._stamp = stamp
+        return stamp == self._stamp and not tensor.requires_grad
+
+
+class Module(nn.Module):  # type: ignore[misc]
+    """The model in an .onnx or .mlir file, compiled for its parameters' device when it is first called there.
+
+    The parameters are those that match the globs in `train`; other weights are compiled in. `routing` holds the options
+    of `mod_mlir.convert`, if the model is still to be converted. `select` is what selects tokens in this module, and
+    may change between calls; None is the model's own rule, which is also what `save` keeps. The blocks in `recompute`,
+    or "all", run again in the backward pass rather than save their activations. `target` and `precision` are
+    mod-compile's flags. `threads` defaults to PyTorch's number.
+    """
+
+    def __init__(
+        self,
+        source: PathLike | Snapshot,
+        train: Sequence[str] = ("*",),
+        *,
+        routing: Mapping[str, Option] | None = None,
+        select: str | None = None,
+        recompute: str | Sequence[int] = (),
+        target: str | None = None,
+        precision: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        super().__init__()
+        globs = [train] if isinstance(train, str) else list(train)
+        if not globs:
+            raise Error("expected a glob in 'train'; mod_mlir.compile runs a model without training it")
+        self.select = select
+        self._snapshot = source if isinstance(source, Snapshot) else Snapshot(source, routing)
+        self._target, self._threads = target, threads
+        self._flags = {"train": spell(globs), "recompute": spell(recompute), "precision": precision}
+        self._libraries: dict[tuple[torch.device, str | None], Differentiable] = {}
+        self._side_outputs: dict[str, Tensor] = {}
+        self._launches: dict[str, list[Launch]] | None = None
+        self._fixed: dict[str, _Fingerprint] = {}
+        weights = self._snapshot.read(globs)
+        self._trained = list(weights)
+        for name, tensor in weights.items():
+            self._put(name, nn.Parameter(tensor.to(torch.float32, copy=True)))
+        if shared := [name for name in self._snapshot.find_shared_vectors() if name in weights]:
+            message = (
+                f"several norms share {', '.join(shared)}, and will train as one. Exporters merge equal tensors, "
+                "such as those of a new model; Module.from_torch keeps them apart"
+            )
+            warnings.warn(message, CompilerWarning, stacklevel=2)
+
+    @classmethod
+    def from_torch(cls, model: nn.Module, example: Example, *, dropout: bool = True, **options: Any) -> Self:
+        """A compiled copy of `model`, with the same names and ties in its `state_dict`, and any routers besides.
+
+        `example` is an input, a tuple of them, or a dict of arguments. The first two axes of its tensors may vary
+        later, and its other values may not. Routers and whatever requires a gradient are trained. Without `dropout`,
+        the model is taken as it runs under `eval()`. The other options are the constructor's, but for `train`.
+        """
+        if "train" in options:
+            raise Error("from_torch trains the parameters that require a gradient, and takes no 'train'")
+        with tempfile.TemporaryDirectory(prefix="mod-mlir-") as folder:
+            used = export(model, example, Path(folder, "model.onnx"), dropout)
+            snapshot = Snapshot(Path(folder, "model.onnx"), options.pop("routing", None))
+        known = list(snapshot.read(["*"]))
+        wanted = [name for name, each in model.named_parameters() if each.requires_grad and name in used]
+        trained = [name for name in known if name in wanted or name.startswith(ROUTERS)]
+        if not trained:
+            raise Error("the model has no parameter that requires a gradient, and no router")
+        module = cls(snapshot, ["*"] if len(trained) == len(known) else trained, **options)
+        module._adopt(model, used)
+        if lost := [name for name in wanted if name not in known]:
+            message = f"{', '.join(lost)} will stay fixed: the compiler takes scalars and masks for constants"
+            warnings.warn(message, CompilerWarning, stacklevel=2)
+        return module
+
+    def forward(self, *positional: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
+        """The model's outputs, by name."""
+        self._side_outputs = {}
+        self._check_fixed()
+        parameters = {name: self._get(name) for name in self._trained}
+        library = self._get_library(parameters[self._trained[0]].device)
+        kernels = library.kernels
+        names = [port.name for port in kernels.inference.inputs if port.name not in parameters]
+        inputs = _bind([name for name in names if name != _SEED], positional, inputs)
+        if _SEED in names:
+            inputs[_SEED] = self._draw_seed(kernels.device)
+        kernels.launches = self._launches
+        outputs = library(inputs | parameters)
+        self._side_outputs = {name: each for name, each in outputs.items() if name.startswith((_LOSS, _CONFUSION))}
+        return {name: each for name, each in outputs.items() if name not in self._side_outputs}
+
+    def router_loss(self) -> Tensor:
+        """The last call's cross-entropy of each router's scores, or its predictor's, against top-k; a mean."""
+        self._check_routed()
+        return self._side_outputs[_LOSS]
+
+    def router_metrics(self) -> dict[str, RouterMetrics]:
+        """How well each router's causal rule agreed with top-k in the last call. "3" is `mod.router.3`."""
+        self._check_routed()
+        counts = {name: each for name, each in self._side_outputs.items() if name != _LOSS}
+        return {name.removeprefix(_CONFUSION): RouterMetrics(*each.tolist()) for name, each in counts.items()}
+
+    def save(self, path: PathLike, **settings: Option) -> None:
+        """Writes the model as it is now to an .onnx or .mlir file, after `--mod-set` with any `settings`."""
+        self._check_fixed()
+        self.synchronize()
+        parameters = {name: self._get(name).detach().to("cpu", copy=True).contiguous() for name in self._trained}
+        self._snapshot.write(path, parameters, [f"--mod-set={spell_options(settings)}"] if settings else [])
+
+    def synchronize(self) -> None:
+        """Waits for a GPU, and raises an error if an index was out of range in a call since the last wait."""
+        for library in self._libraries.values():
+            library.kernels.synchronize()
+
+    @contextmanager
+    def profile(self) -> Iterator[dict[str, list[Launch]]]:
+        """Collects, by the library's entry, the launches of the calls inside and of their backward passes."""
+        self._launches = {}
+        try:
+            yield self._launches
+        finally:
+            self._launches = None
+            for library in self._libraries.values():
+                library.kernels.launches = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy loads libraries of its own."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_libraries": {}, "_side_outputs": {}, "_launches": None}
+
+    def _get_library(self, device: torch.device) -> Differentiable:
+        if (device, self.select) not in self._libraries:
+            if device.type not in ("cpu", "cuda"):
+                raise Error(f"expected parameters on the CPU or a CUDA device, got {device}")
+            selection = f"{{select={self.select}}}" if self.select else ""
+            if self._snapshot.has_routers:
+                passes = f"mod-router-loss{selection}"
+            else:
+                passes = selection and f"mod-set{selection}"
+            target = self._target or ("cpu" if device.type == "cpu" else "sm_80")
+            path = compile_to_cache(self._snapshot.path, target=target, passes=passes, **self._flags)
+            threads = torch.get_num_threads() if self._threads is None else self._threads
+            self._libraries[device, self.select] = Differentiable(Kernels(path, threads, device))
+        return self._libraries[device, self.select]
+
+    def _draw_seed(self, device: torch.device) -> Tensor:
+        """From PyTorch's generator, so that its seed and its saved state decide the dropout."""
+        if not self.training:
+            return torch.full((1,), -1, device=device)
+        return torch.randint(torch.iinfo(torch.int64).max, (1,), device=device)
+
+    def _check_routed(self) -> None:
+        if not self._snapshot.has_routers:
+            raise Error("the model has no routers; convert it, or give Module the option 'routing'")
+        if not self._side_outputs:
+            raise Error("the routers have nothing to report before the module is called")
+
+    def _check_fixed(self) -> None:
+        for name, fingerprint in self._fixed.items():
+            if not fingerprint.matches(self._get(name)):
+                raise Error(
+                    f"'{name}' is compiled in; change or unfreeze it in the original, and call from_torch again"
+                )
+
+    def _adopt(self, model: nn.Module, used: set[str]) -> None:
+        """Lays the state out as `model` does, with its values."""
+        state = model.state_dict(keep_vars=True)
+        routers = {name: self._get(name) for name in self._trained if name not in state}
+        self._modules.clear()
+        self._parameters.clear()
+        copies: dict[Tensor, Tensor] = {}
+        for name, tensor in (state | routers).items():
+            if tensor not in copies:
+                is_trained = name in self._trained
+                each = tensor.detach().to(torch.float32 if is_trained else tensor.dtype, copy=True)
+                if isinstance(tensor, nn.Parameter):
+                    each = nn.Parameter(each, requires_grad=is_trained)
+                if not is_trained and (name in used or not isinstance(tensor, nn.Parameter)):
+                    self._fixed[name] = _Fingerprint(each)
+                copies[tensor] = each
+            self._put(name, copies[tensor])
+        self.to(next(iter(copies)).device).train(model.training)
+
+    # A name's dots become submodules. PyTorch's own methods would refuse a part such as `type` or `save`.
+
+    def _put(self, name: str, tensor: Tensor) -> None:
+        *path, leaf = name.split(".")
+        owner = self
+        for part in path:
+            owner = owner._modules.setdefault(part, nn.Module())
+        (owner._parameters if isinstance(tensor, nn.Parameter) else owner._buffers)[leaf] = tensor
+
+    def _get(self, name: str) -> Tensor:
+        *path, leaf = name.split(".")
+        owner = self
+        for part in path:
+            owner = owner._modules[part]
+        return owner._parameters[leaf] if leaf in owner._parameters else owner._buffers[leaf]

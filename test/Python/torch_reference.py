@@ -1,0 +1,115 @@
+"""Small models of the transformers library, and their routing in PyTorch, by computing everything and masking."""
+
+import functools
+import inspect
+
+import torch
+import transformers
+from torch import nn
+
+from reference import select
+from transformer import make_inputs
+
+WIDTH, VOCABULARY = 40, 101
+_COMMON = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "max_position_embeddings": 96, "initializer_range": 0.15}
+_TOKENS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None, "use_cache": False}
+_STYLES = {
+    "gpt2": (transformers.AutoModelForCausalLM, "transformer.h", {"num_attention_heads": 2, "n_inner": 72}),
+    "llama": (
+        transformers.AutoModelForCausalLM,
+        "model.layers",
+        {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12, "intermediate_size": 56},
+    ),
+    "bert": (
+        transformers.AutoModelForMaskedLM,
+        "bert.encoder.layer",
+        {"num_attention_heads": 2, "intermediate_size": 56},
+    ),
+}
+STYLES = list(_STYLES)
+
+
+def create(style, layers, attention="eager", **settings):
+    """A new model, whose norms and biases are therefore all alike."""
+    kind, _, sizes = _STYLES[style]
+    config = transformers.AutoConfig.for_model(style, num_hidden_layers=layers, **_COMMON | _TOKENS | sizes | settings)
+    torch.manual_seed(0)
+    return kind.from_config(config, attn_implementation=attention).eval()
+
+
+def make_tensors(lengths, **options):
+    return {name: torch.from_numpy(array) for name, array in make_inputs(lengths, **options).items()}
+
+
+def compute_loss(logits, feed):
+    """Of predicting each real token's successor in the vocabulary."""
+    real = feed["attention_mask"] == 1
+    return nn.functional.cross_entropy(logits[real], (feed["input_ids"][real] + 1) % VOCABULARY)
+
+
+def assert_same_gradients(got, expected, tolerance=1e-4):
+    """Each agrees to `tolerance` of its largest element. One that is 0 but for rounding, as a key's bias has, is
+    measured by a hundredth of the largest of all."""
+    assert got.keys() == expected.keys()
+    floor = max(each.grad.abs().max() for each in expected.values()) / 100
+    for name, parameter in expected.items():
+        error = (got[name].grad - parameter.grad).abs().max() / max(parameter.grad.abs().max(), floor)
+        assert error <= tolerance, name
+
+
+class Routed(nn.Module):
+    """`model`, with the routers of `module` and the options that made them. It has the module's interface."""
+
+    def __init__(self, model, module, *, blocks, capacity, keys, gate, router, keep_first, select="topk"):
+        super().__init__()
+        self.model, self.options = model, (capacity, keys, gate, router, keep_first, select)
+        self.layers = {block: model.get_submodule(_STYLES[model.config.model_type][1])[block] for block in blocks}
+        routers = {name: each for name, each in module.named_parameters() if name.startswith("mod.")}
+        self.routers = {name: nn.Parameter(each.detach().clone()) for name, each in routers.items()}
+
+    def named_parameters(self, recurse=True):
+        return [*self.model.named_parameters(), *self.routers.items()]
+
+    def forward(self, **feed):
+        self.real, self.losses, self.counts = feed["attention_mask"] == 1, [], {}
+        for block, layer in self.layers.items():
+            layer.forward = functools.partial(self.route, block, layer.forward)
+        try:
+            return self.model(**feed)
+        finally:
+            for layer in self.layers.values():
+                del layer.forward
+
+    def router_loss(self):
+        return torch.stack(self.losses).mean()
+
+    def route(self, block, run, x, *arguments, **keywords):
+        capacity, keys, gate, router, keep_first, mode = self.options
+        prefix = f"mod.router.{block}."
+        weights = {name.removeprefix(prefix): each for name, each in self.routers.items() if name.startswith(prefix)}
+        seen = x if router == "linear" else nn.functional.rms_norm(x, [WIDTH], eps=1e-6)
+        logits = scores = seen @ weights["weight"] + weights["bias"]
+        if len(weights) > 2:
+            units = seen.detach() @ weights["predictor.hidden.weight"] + weights["predictor.hidden.bias"]
+            logits = units.relu() @ weights["predictor.output.weight"] + weights["predictor.output.bias"]
+
+        def choose(values, rule):
+            chosen = torch.zeros_like(self.real)
+            for row, each, real in zip(chosen, values.detach().numpy(), self.real.numpy(), strict=True):
+                row[select(each, real, rule, str(capacity), keep_first)] = True
+            return chosen
+
+        top = choose(scores, "topk")
+        self.losses.append(nn.functional.binary_cross_entropy_with_logits(logits[self.real], top[self.real].float()))
+        outcomes = 2 * (logits <= 0) + ~top
+        self.counts[str(block)] = outcomes[self.real].bincount(minlength=4).tolist()
+
+        chosen = top if mode == "topk" else choose(logits, "threshold")
+        call = inspect.signature(run).bind(x, *arguments, **keywords)
+        if keys == "routed":
+            hidden = ~chosen[:, None, None] & ~torch.eye(x.shape[1], dtype=torch.bool)
+            mask = call.arguments["attention_mask"]
+            call.arguments["attention_mask"] = torch.where(hidden, torch.finfo().min, 0.0 if mask is None else mask)
+        soft = scores.sigmoid()
+        gates = {"raw": scores, "sigmoid": soft, "one": 1 + (soft - soft.detach())}[gate]
+        return x + (gates * chosen)[..., None] * (run(*call.args, **call.kwargs) - x)
