@@ -29,6 +29,10 @@ Memory Function::allocate(mlir::Type element, const Dim &count) {
   return memory.as(element);
 }
 
+void Function::prefetch(Memory memory) {
+  LLVM::Prefetch::create(e, memory.pointer, /*rw=*/0, /*hint=*/2, /*cache=*/1);
+}
+
 void Function::copyRow(mlir::Region &region, SmallVector<Lanes> leading,
                        Val start, Val count, Memory to) {
   leading.emplace_back();

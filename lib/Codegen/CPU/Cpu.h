@@ -43,6 +43,9 @@ public:
   void copyRow(mlir::Region &region, SmallVector<Lanes> leading, Val start,
                Val count, Memory to);
 
+  /// Into L2.
+  void prefetch(Memory memory) override;
+
   using Regions::e;
   const Isa &isa;
   Dim scratchBytes;

@@ -2,8 +2,6 @@
 
 #include "Product.h"
 
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-
 using namespace mod;
 using namespace mod::codegen;
 using namespace mod::codegen::cpu;
@@ -92,10 +90,9 @@ void Product::copyPanel(Function &f, const Block &block, const Panel &panel,
     });
 }
 
-static void prefetchToL2(Emitter &e, ArrayRef<Memory> places) {
+static void prefetchAll(Function &f, ArrayRef<Memory> places) {
   for (const Memory &place : places)
-    mlir::LLVM::Prefetch::create(e, place.pointer, /*rw=*/0, /*hint=*/2,
-                                 /*cache=*/1);
+    f.prefetch(place);
 }
 
 /// Lines count in the order in which the panel is copied or read.
@@ -104,14 +101,14 @@ void Product::prefetch(Function &f, const Block &block, const Panel &panel,
   int64_t width = f.isa.getPanelWidth();
   Val element = line * floatsPerLine;
   if (operands.packed)
-    return prefetchToL2(f.e, panel.memory + element);
+    return f.prefetch(panel.memory + element);
   Val k =
       operands.isTransposed ? line / width * floatsPerLine : element / width;
   Val column = (operands.isTransposed ? line : element) % width;
   Leading index = getRhsRow(block, minimum(panel.start + k, total - 1));
   index.push_back(
       minimum(panel.number * width + column, f.get(operands.columns) - 1));
-  prefetchToL2(f.e, f.findAccesses(operands.rhs, index));
+  prefetchAll(f, f.findAccesses(operands.rhs, index));
 }
 
 /// The rows of a tile are too short for the processor to see a stream in them.
@@ -125,7 +122,7 @@ void Product::prefetchEpilogue(Function &f, const Block &block, Val first,
              row.append({Val(), f.e.real(0)});
              for (int64_t end = width; end > 0; end -= floatsPerLine) {
                row.end()[-2] = minimum(panel * width + (end - 1), last);
-               prefetchToL2(f.e, f.findAccesses(operands.epilogue, row));
+               prefetchAll(f, f.findAccesses(operands.epilogue, row));
              }
            });
 }
@@ -181,7 +178,7 @@ void Product::streamPanel(Function &f, const Block &block, const Panel &panel) {
            multiply(f, Tile::zeros(f, shape), row, panel, [&](Val k) {
              Memory place = ahead + k * pace / one * width;
              for (int64_t i = 0; i < depthUnroll * width; i += floatsPerLine)
-               prefetchToL2(f.e, place + i);
+               f.prefetch(place + i);
            }));
   };
   f.e.when(equal(block.count, 1), [&] {

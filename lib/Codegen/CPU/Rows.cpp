@@ -6,6 +6,8 @@
 
 #include "Cpu.h"
 
+#include <numeric>
+
 using namespace mod;
 using namespace mod::codegen;
 using namespace mod::codegen::cpu;
@@ -22,8 +24,9 @@ Val Function::emit(kernel::ReduceOp op) {
     })[0];
 
   // Four vectors at a time hide the latency of the sum.
+  int64_t fixed = extent.getConstant().value_or(0), wide = 4 * isa.lanes;
   int64_t lanes =
-      isa.lanes * (extent.getConstant().value_or(0) >= 16 * isa.lanes ? 4 : 1);
+      fixed >= 4 * wide || (fixed && fixed % wide == 0) ? wide : isa.lanes;
   Vals totals = e.loopVectors(
       extent, lanes, identity.broadcast(lanes),
       [&](Val start, Val mask, Vals total) -> Vals {
@@ -35,8 +38,14 @@ Val Function::emit(kernel::ReduceOp op) {
 }
 
 void Function::emit(kernel::SweepOp op) {
-  e.loopVectors(get(op.getExtent()), isa.lanes, [&](Val start, Val mask) {
-    run(op.getBody(), Lanes::from(start, isa.lanes), isa.lanes, mask);
+  // So do several vectors where each lane has a sum of its own.
+  Val extent = get(op.getExtent());
+  int64_t lanes = isa.lanes;
+  if (hasLoops(op.getBody()))
+    lanes =
+        std::max(lanes, std::gcd(extent.getConstant().value_or(1), 8 * lanes));
+  e.loopVectors(extent, lanes, [&](Val start, Val mask) {
+    run(op.getBody(), Lanes::from(start, lanes), lanes, mask);
   });
 }
 

@@ -166,6 +166,11 @@ Val Regions::emit(LoadOp op, Width width) {
                                  : width.mask;
   bool isUniform = !(offset.isConsecutive && width.lanes) &&
                    !offset.value.getLanes() && !(guard && guard.getLanes());
+  constexpr int64_t lineBytes = 64;
+  if (op.getAhead() && offset.isConsecutive)
+    for (int64_t i = 0; i < width.lanes;
+         i += lineBytes / memory.getElementBytes())
+      prefetch(memory + (offset.value + (op.getAhead() + i)));
   Val stored;
   if (isUniform && guard)
     stored = e.when(guard, makeConstant(e, memory.element, 0), [&]() -> Vals {

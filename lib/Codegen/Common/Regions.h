@@ -58,6 +58,7 @@ protected:
   virtual void emit(kernel::SweepOp op) = 0;
   static bool hasLoops(mlir::Region &region);
 
+  virtual void prefetch(Memory memory) {}
   virtual void emit(kernel::StoreOp op, Width width);
   /// The first element of a consecutive access.
   Memory locate(mlir::Value buffer, mlir::Value offset) const;

@@ -4,7 +4,8 @@
 // expected-error @below {{export the model with a dynamic sequence length}}
 module {
   func.func @main(%x: !x) -> !x {
-    return %x : !x
+    %a = nn.attention %x, %x, %x {scale = 1.0 : f32} : (!x, !x, !x) -> !x
+    return %a : !x
   }
 }
 
@@ -92,5 +93,17 @@ module {
     %causal = nn.map le %keys, %queries : (!positions, !queries) -> !causal
     %a = nn.attention %x, %x, %x masks %causal {scale = 1.0 : f32} : (!x, !x, !x, !causal) -> !x
     return %a, %keys : !x, !positions
+  }
+}
+
+// -----
+
+!x = tensor<?x?x1x4xf32, #nn.dims<B, S, 1, 4>>
+!other = tensor<?x?x1x4xf32, #nn.dims<B, T, 1, 4>>
+// expected-error @below {{the model has only cross-attention}}
+module {
+  func.func @main(%other: !other, %x: !x) -> !x {
+    %a = nn.attention %x, %other, %other {scale = 1.0 : f32} : (!x, !other, !other) -> !x
+    return %a : !x
   }
 }

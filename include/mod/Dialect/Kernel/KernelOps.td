@@ -100,8 +100,11 @@ def Kernel_YieldOp : Kernel_Op<"yield", [Pure, Terminator]> {
 
 def Kernel_LoadOp : Kernel_Op<"load"> {
   let summary = "One element, or 0 without touching memory if `guard` is false";
+  let description = [{
+    `ahead` is a hint that the element that much further on will be read soon.
+  }];
   let arguments = (ins Arg<Kernel_Buffer, "", [MemRead]>:$buffer, I64:$offset,
-                       Optional<I1>:$guard);
+                       Optional<I1>:$guard, DefaultValuedAttr<NN_Int, "0">:$ahead);
   let results = (outs Kernel_Scalar:$result);
   let assemblyFormat = [{
     $buffer `[` $offset `]` (`if` $guard^)? attr-dict `:` type($buffer) `->` type($result)

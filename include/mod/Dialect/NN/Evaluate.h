@@ -30,6 +30,19 @@ Index reshapeIndex(ArrayRef<Dim> index, ArrayRef<Dim> from, ArrayRef<Dim> to);
 /// and the indices'.
 std::pair<Index, Index> splitIndex(TakeOp take, ArrayRef<Dim> index);
 
+/// A symbol that stands for `number`. Kernels take it as an argument, so that
+/// those which differ only in such numbers share their code.
+inline Dim getOpaque(int64_t number) {
+  return Dim::symbol(toText("=", number));
+}
+inline std::optional<int64_t> getOpaqueValue(const Dim &size) {
+  StringRef name = size.getSymbol() ? StringRef(size.getSymbol()->name) : "";
+  int64_t number = 0;
+  return name.consume_front("=") && !name.getAsInteger(10, number)
+             ? std::optional(number)
+             : std::nullopt;
+}
+
 /// Tensors of up to this many elements are folded; shapes are far smaller.
 inline constexpr int64_t smallTensorSize = 32;
 

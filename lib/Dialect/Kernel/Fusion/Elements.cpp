@@ -168,10 +168,10 @@ void Elements::bind(Value tensor, ArrayRef<Dim> index, Val value) {
   scopes.back()[getKey(tensor, index)] = value;
 }
 
-Val Elements::load(Value buffer, const Dim &offset) {
+Val Elements::load(Value buffer, const Dim &offset, int64_t ahead) {
   mlir::Type scalar = getScalarType(nn::getElement(buffer));
-  return {&builder,
-          LoadOp::create(builder, scalar, buffer, compute(offset), guard)};
+  return {&builder, LoadOp::create(builder, scalar, buffer, compute(offset),
+                                   guard, ahead)};
 }
 
 void Elements::store(Val value, Value buffer, const Dim &offset) {
@@ -293,7 +293,8 @@ Val Elements::build(Operation *op, ArrayRef<Dim> index) {
             withAxis(Index(index), 1, name(row, getDim(take.getInput(), 1))));
       })
       .Case([&](nn::AppendOp cache) {
-        return load(host.findBuffer(cache.getMemory()), locate(cache, index));
+        return load(host.findBuffer(cache.getMemory()), locate(cache, index),
+                    rowsAhead * getDim(cache, 2).getConstant().value_or(0));
       })
       .Case([&](GatherOp gather) {
         Index source(index);

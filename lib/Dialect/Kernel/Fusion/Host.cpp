@@ -69,6 +69,8 @@ Value Host::declare(Args &&...args) {
 
 Dim Host::resolve(const Dim &size) const {
   return size.substitute([&](const Atom *symbol) -> std::optional<Dim> {
+    if (std::optional<int64_t> number = nn::getOpaqueValue(Dim(symbol)))
+      return *number;
     RouteOp route = routes.lookup(symbol);
     return route ? std::optional(resolve(route.getBound())) : std::nullopt;
   });
@@ -88,6 +90,8 @@ nn::DimsAttr Host::getAttr(const Dim &size) const {
 
 Value Host::getSize(const Dim &size) {
   nn::DimsAttr attr = getAttr(size);
+  if (nn::getOpaqueValue(size))
+    return declare<SizeOp>(builder.getI64Type(), attr);
   Value &value = sizes[attr];
   if (std::optional<int64_t> constant = attr.getValue()[0].getConstant();
       constant && !value)

@@ -63,6 +63,7 @@ void KernelBuilder::buildStep(nn::CachedAttentionOp op) {
     });
   };
 
+  e.rowsAhead = 4;
   forSpans(1, [&](const Dim &batch, const Dim &key, const Dim &head) {
     Dim slot = e.name(e.compute(key), slots), group = floorDiv(head, sharers);
     Val score =
@@ -94,6 +95,7 @@ void KernelBuilder::buildStep(nn::CachedAttentionOp op) {
     e.sweep(keys, slots,
             [&](const Dim &i) { e.store(weight(i) * factor, weights, at(i)); });
   });
+  e.rowsAhead = run;
   forSpans(run, [&](const Dim &batch, const Dim &number, const Dim &head) {
     Val left = countKeys(batch),
         length = minimum(left - e.compute(number * run), run);

@@ -113,7 +113,7 @@ Decoder::Decoder(FuncOp model, const Shape &tokens, mlir::Type cacheType)
   int64_t count =
       llvm::count_if(model.getOps<AttentionOp>(),
                      [&](AttentionOp op) { return isSelfAttention(op); });
-  require(count, "the model has no self-attention to cache");
+  require(count, "the model has only cross-attention, and nothing to cache");
   auto addIndices = [&](StringRef name, ArrayRef<Dim> shape) {
     return addInput(
         model, name,
@@ -157,7 +157,8 @@ Value Decoder::getCachedPositions(Builder &b, RouteOp route,
                                   Value lengths) const {
   int64_t number = llvm::find(routes, route) - routes.begin();
   Value slot = b.sub(b.iota(total), b.unsqueeze(lengths, 1));
-  return b.select(b.less(slot, 0), b.squeeze(b.slice(taken, 1, number, 1), 1),
+  return b.select(b.less(slot, 0),
+                  b.squeeze(b.slice(taken, 1, getOpaque(number), 1), 1),
                   b.takeRows(getPositions(b, route),
                              b.clamp(slot, 0, route.getSlots() - 1)));
 }
@@ -182,7 +183,7 @@ void Decoder::cache(Builder &b, AttentionOp op) {
     return op.getMasksMutable().assign(masks);
 
   // A row of the cache is a token's keys and then its values.
-  Value place = b.slice(places, 1, std::ssize(caches) / 2, 1);
+  Value place = b.slice(places, 1, getOpaque(std::ssize(caches) / 2), 1);
   Value bases = b.reshape(b.slice(place, 2, 0, 1), batch);
   Value before = b.reshape(b.slice(place, 2, 1, 1), batch);
   auto parts = llvm::map_to_vector(op.getOperands().slice(1, 2), [&](Value x) {
@@ -306,6 +307,20 @@ void Decoder::run() {
   finishOutputs(b);
 }
 
+/// The batch and the sequence, as the first route or attention has them.
+static Shape findTokens(FuncOp model) {
+  auto first =
+      llvm::find_if(model.getOps(), llvm::IsaPred<RouteOp, AttentionOp>);
+  require(first != model.getOps().end(),
+          "the model has no self-attention to cache");
+  Shape shape = getShape(first->getOperand(0));
+  shape.resize(2);
+  require(shape[1].getSymbol() && (shape[0] == 1 || shape[0].getSymbol()),
+          "decoding needs a batch x sequence of tokens, got ", toString(shape),
+          "; export the model with a dynamic sequence length");
+  return shape;
+}
+
 namespace {
 struct Decode final : ModelPass<mod::impl::DecodePassBase<Decode>> {
   using ModelPass::ModelPass;
@@ -321,14 +336,7 @@ struct Decode final : ModelPass<mod::impl::DecodePassBase<Decode>> {
       checkRoute(route);
     resolvePredictors(model);
 
-    const auto *tokens = llvm::find_if(model.getArguments(), [](Value input) {
-      return getRank(input) > 1 && getDim(input, 1).getSymbol();
-    });
-    require(tokens != model.getArguments().end() &&
-                (getDim(*tokens, 0) == 1 || getDim(*tokens, 0).getSymbol()),
-            "decoding needs an input of batch x sequence; export the model "
-            "with a dynamic sequence length");
-    Decoder(model, getShape(*tokens), types[type]).run();
+    Decoder(model, findTokens(model), types[type]).run();
     removeRedundancy(model);
   }
 };
