@@ -1,7 +1,7 @@
 """Converts ONNX transformers to Mixture-of-Depths form, compiles them and runs them. `mod_mlir.torch` trains them."""
 
 from ._device import DeviceArray
-from ._library import Model, compile, load
+from ._model import Model, compile, load
 from ._session import Launch
 from ._tools import CompilerWarning, Error, convert
 

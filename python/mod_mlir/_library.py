@@ -1,7 +1,8 @@
 """Running a compiled library on NumPy arrays and DLPack tensors."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import _dlpack
 from ._device import DeviceArray
 from ._session import DTYPE_NAMES, Launch, Port, Session, Tensor, as_array
-from ._tools import Error, PathLike, compile_to_cache
+from ._tools import Error
 
 Input = ArrayLike | _dlpack.Producer
 Array = NDArray[Any] | DeviceArray
@@ -37,26 +38,44 @@ def _view(arrays: Sequence[Array], ports: Sequence[Port]) -> ctypes.Array[Tensor
     return as_array([describe(array, port) for array, port in zip(arrays, ports, strict=True)])
 
 
-class Model(Session):
-    """A library with one session. Calls from several threads take turns."""
+class Runner(Session):
+    """Runs whole sequences."""
+
+    _is_busy = False
 
     def __call__(self, /, **inputs: Input) -> dict[str, Any]:
         """Runs the model, without holding the GIL, and returns its outputs by name.
 
         They are NumPy arrays, or DeviceArrays if an input is on a GPU.
         """
-        with self._lock:
+        with self._hold():
             return self._run(inputs)
 
     def profile(self, /, **inputs: Input) -> list[Launch]:
         """Runs the model, and returns its launches in order."""
+        with self._hold(), self._profiling():
+            self._run(inputs)
+            return self._read_profile()
+
+    @contextmanager
+    def _profiling(self) -> Iterator[None]:
+        self._api.mod_session_set_profiling(self._session, 1)
+        try:
+            yield
+        finally:
+            self._api.mod_session_set_profiling(self._session, 0)
+
+    @contextmanager
+    def _hold(self) -> Iterator[None]:
+        """For a call that changes the session. The lock lets a callback in, which may only look."""
         with self._lock:
-            self._api.mod_session_set_profiling(self._session, 1)
+            if self._is_busy:
+                raise Error("the model is generating, so on_token cannot run or change it")
+            self._is_busy = True
             try:
-                self._run(inputs)
-                return self._read_profile()
+                yield
             finally:
-                self._api.mod_session_set_profiling(self._session, 0)
+                self._is_busy = False
 
     def _read_inputs(self, given: Mapping[str, Input]) -> list[Any]:
         names = [port.name for port in self._inputs]
@@ -87,15 +106,3 @@ class Model(Session):
         if gpu is not None:
             self._check(self._api.mod_session_synchronize(self._session))
         return outputs
-
-
-def load(path: PathLike, threads: int = 0) -> Model:
-    """Loads the library `path`, with its weights beside it. 0 threads means one per core."""
-    return Model(path, threads)
-
-
-def compile(
-    source: PathLike, target: str = "cpu", *, cpu: str | None = None, precision: str | None = None, threads: int = 0
-) -> Model:
-    """Compiles an .onnx or .mlir file with these flags of mod-compile, unless the cache has it, and loads it."""
-    return Model(compile_to_cache(source, target=target, cpu=cpu, precision=precision), threads)

@@ -123,7 +123,7 @@ class Session:
         except (OSError, AttributeError) as error:
             raise Error(f"cannot load {os.fspath(path)}: {error}") from None
         api.mod_session_workspace_bytes.restype = c_size_t
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._model, self._session = c_void_p(), c_void_p()
         # At exit a daemon thread may still be running it.
         weakref.finalize(self, _close, api, self._model, self._session).atexit = False
