@@ -57,7 +57,7 @@ int main(int argc, char **argv) {
     require(!train.getNumOccurrences() || !train.empty(),
             "option '--train': expected globs of parameters' names");
     // Copies, since linking resets every flag.
-    std::string source = input, destination = output;
+    std::string source = toText(input), destination = toText(output);
     if (cache) {
       require(stage == Stage::Library && destination == "-",
               "option '--cache' takes neither -o nor --emit");
