@@ -65,6 +65,9 @@ void Session::setEntry(std::string_view name) {
   if (found == program.entries.end())
     fail(MOD_INVALID_ARGUMENT, "the library has no entry '", std::string(name),
          "'");
+  if (!program.decoding.caches.empty() && found != program.entries.begin())
+    fail(MOD_INVALID_ARGUMENT, "the entry '", std::string(name),
+         "' takes the session's caches; use mod_session_append");
   entry = chosen = &*found;
   setProfiling(isProfiling);
 }

@@ -110,6 +110,7 @@ int main(void) {
   assert(mod_session_create(model, 2, &session) == MOD_OK);
   assert(!strcmp(mod_model_router(model, 0), "1") &&
          !mod_model_router(model, 1));
+  assert(refuses(mod_session_set_entry(session, "step"), "mod_session_append"));
   checkSequences();
   checkGenerating();
   mod_session_free(session);
