@@ -102,6 +102,25 @@ def test_router_loss(tmp_path, converted, meanwhile):
             assert_close(got["mod.router_loss"], np.array(np.mean(losses)))
 
 
+def test_a_router_of_zeros_gets_a_gradient_of_a_half_less_the_target(tmp_path):
+    path, file = write(Config(layers=1), tmp_path / "dense.onnx"), tmp_path / "zeros.safetensors"
+    routed = rewrite(path, "routed.onnx", "--mod-convert=blocks=0 unit=mlp capacity=0.25")
+    save_file({"mod.router.0.weight": np.zeros(64, "f4")}, file)
+    passes = f"--mod-load-weights=file={file}", "--mod-router-loss", "--mod-grad=wrt=mod.router.*"
+    seeds = {"output.grad": np.zeros((2, 12, 64), "f4"), "mod.router_loss.grad": np.array(1, "f4")}
+    got = build(rewrite(routed, "gradient.mlir", *passes))(**make_inputs([12, 8]), **seeds)
+    assert_close(got["mod.router.0.bias.grad"], np.array([0.5 - 0.25], "f4"))
+
+
+def test_a_predictors_loss_leaves_the_model_alone(tmp_path):
+    path = write(Config(layers=1), tmp_path / "dense.onnx")
+    passes = "--mod-convert=blocks=0 select=predictor", "--mod-router-loss=select=topk", "--mod-grad=wrt=*"
+    seeds = {"output.grad": np.zeros((2, 12, 64), "f4"), "mod.router_loss.grad": np.array(1, "f4")}
+    got = build(rewrite(path, "gradient.mlir", *passes))(**make_inputs([12, 8]), **seeds)
+    for name, gradient in got.items():
+        assert not name.endswith(".grad") or gradient.any() == (".predictor." in name)
+
+
 def test_saved_weights_are_the_parameters_and_load_back(tmp_path):
     path = write(CONFIGS["llama"], tmp_path / "dense.onnx")
     file = tmp_path / "weights.safetensors"

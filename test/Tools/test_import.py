@@ -108,8 +108,11 @@ def test_equal_and_transposed_matrices_are_tied(tmp_path):
     assert_close(build(exported)(x=X.T)["y"], X.T @ X @ X.T @ X)
 
 
-def test_dimensions_that_must_be_equal_get_one_name(tmp_path):
-    text = "main (float[P] a, float[S] b, float[total] m) => (y) { c = Concat<axis = 0>(a, b) \n y = Add(c, m) }"
+@pytest.mark.parametrize(
+    "body", ["c = Concat<axis = 0>(a, b) \n y = Add(c, m)", "p = Shape(a) \n t = Shape(m) \n c = Slice(m, p, t) \n y = Add(c, b)"]
+)
+def test_dimensions_that_must_be_equal_get_one_name(tmp_path, body):
+    text = f"main (float[P] a, float[S] b, float[total] m) => (y) {{ {body} }}"
     assert '#nn.dims<P + S>> {nn.name = "m"}' in run_tool("mod-opt", write_text_model(tmp_path / "m.onnx", text))
 
 

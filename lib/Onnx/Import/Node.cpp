@@ -130,10 +130,15 @@ Dim Node::unify(const Dim &a, const Dim &b) {
   for (Value argument : model.getArguments())
     for (const Dim &dim : getShape(argument))
       symbols.insert(dim.getSymbol());
-  for (const Atom *symbol : llvm::reverse(symbols))
-    for (const auto &[x, y] : {std::pair(a, b), {b, a}})
-      if (symbol && x.getSymbol() == symbol && !y.uses(symbol))
-        throw Restart{symbol, y};
+  symbols.remove(nullptr);
+  // And prefer total = past + sequence to sequence = total - past.
+  for (bool wantsSum : {true, false})
+    for (const Atom *symbol : llvm::reverse(symbols))
+      for (const auto &[x, y] : {std::pair(a, b), {b, a}})
+        if (Dim value = y - x + Dim(symbol);
+            !value.uses(symbol) &&
+            (wantsSum ? value.isNonNegative() : x == Dim(symbol)))
+          throw Restart{symbol, value};
   assumeAtMost(a, b);
   assumeAtMost(b, a);
   return b.isConstant() ? b : a;

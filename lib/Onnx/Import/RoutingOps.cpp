@@ -21,6 +21,7 @@ static Value verified(mlir::Operation *op) {
 static Results importRoute(Node &n, Selection select) {
   Value scores = n.input(0), real = n.input(1);
   require(getRank(scores) == 2, "expected scores of rank 2");
+  real = n.conform(real, getShape(scores));
   Capacity capacity =
       Capacity::parse(toText(n.get<int64_t>("capacity_numerator"), "/",
                              n.get<int64_t>("capacity_denominator")));
@@ -49,7 +50,12 @@ void importer::registerRoutingOps(Registry &ops) {
     return importRoute(n, Selection::Predictor);
   };
   ops["mod.Gather"] = [](Node &n) {
-    return verified(GatherOp::create(n.builder, n.loc, n.input(0), n.input(1)));
+    // A mask can get here before any node has tied its length to the tokens'.
+    Value source = n.input(0);
+    if (auto route = n.input(1).getDefiningOp<RouteOp>();
+        route && getRank(source) > 1)
+      source = n.conform(source, 1, getDim(route.getScores(), 1));
+    return verified(GatherOp::create(n.builder, n.loc, source, n.input(1)));
   };
   ops["mod.ScatterAdd"] = [](Node &n) {
     Value base = n.input(0),
