@@ -109,7 +109,11 @@ def test_equal_and_transposed_matrices_are_tied(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "body", ["c = Concat<axis = 0>(a, b) \n y = Add(c, m)", "p = Shape(a) \n t = Shape(m) \n c = Slice(m, p, t) \n y = Add(c, b)"]
+    "body",
+    [
+        "c = Concat<axis = 0>(a, b) \n y = Add(c, m)",
+        "p = Shape(a) \n t = Shape(m) \n c = Slice(m, p, t) \n y = Add(c, b)",
+    ],
 )
 def test_dimensions_that_must_be_equal_get_one_name(tmp_path, body):
     text = f"main (float[P] a, float[S] b, float[total] m) => (y) {{ {body} }}"
@@ -180,7 +184,13 @@ def test_newer_formats_are_refused(folder):
 @pytest.mark.parametrize(
     ("body", "text"),
     [
-        ("a = NonZero(x); b = Det(x); y = my.Own(a, b)", "Det, NonZero, my.Own"),
+        ("a = Unique(x); b = Det(x); y = my.Own(a, b)", "Det, Unique, my.Own"),
+        ("y = NonZero(x)", "data-dependent shapes are not supported, but for an expert's rows"),
+        ("m = Reshape(x, {3, -1}); y = NonZero(m)", "node 'y' (NonZero): data-dependent shapes are not supported"),
+        (
+            "m = Reshape(x, {3,-1}); a = NonZero(m); t = Transpose(a); c = CumSum(t, #0); y = ScatterElements(t, t, c)",
+            "node 'c' mixes NonZero's rows",
+        ),
         ("y = Relu<slope = 1.0>(x)", "node 'y' (Relu): attribute 'slope' is not supported"),
         ('y = Softmax<axis = "last">(x)', "attribute 'axis' has the wrong type"),
         ("y = Cast(x)", "attribute 'to' is missing"),

@@ -8,6 +8,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Schema.h"
+#include "Subsets.h"
 #include "Weights.h"
 #include "mod/Dialect/Mod/ModOps.h"
 #include "mod/Onnx/Onnx.h"
@@ -281,6 +282,7 @@ void Importer::importModel(const onnx::GraphProto &graph,
        llvm::zip(graph.output(), importGraph(graph, scope)))
     nn::addOutput(model, output.name(), value);
   nn::removeRedundancy(model);
+  checkSubsetsAreGone(model);
   if (choice)
     loosenUnusedInputs(model);
 }

@@ -1,6 +1,6 @@
 //===- IndexingOps.cpp - Gathers, scatters and patterns of indices --------===//
 
-#include "Node.h"
+#include "Subsets.h"
 
 using namespace mod;
 using namespace mod::importer;
@@ -109,6 +109,8 @@ static Value importScatterND(Node &n) {
 }
 
 static Value importScatterElements(Node &n) {
+  if (Value merged = scatterSubset(n))
+    return merged;
   Shape places = getShape(n.input(1));
   require(!isFloat(n.input(1)) && getRank(n.input(0)) == getRank(n.input(1)),
           "expected integer indices of the data's rank");
@@ -166,6 +168,7 @@ void importer::registerIndexingOps(Registry &ops) {
   ops["GatherND"] = importGatherND;
   ops["ScatterND"] = importScatterND;
   ops["ScatterElements"] = importScatterElements;
+  ops["NonZero"] = importNonZero;
   ops["OneHot"] = importOneHot;
   ops["Trilu"] = importTrilu;
   ops["EyeLike"] = importEyeLike;
