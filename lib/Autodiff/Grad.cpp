@@ -4,6 +4,7 @@
 #include "../Dialect/Mod/Transforms/Options.h"
 #include "Backward.h"
 #include "Prepare.h"
+#include "mod/Dialect/Mod/Experts.h"
 #include "mod/Dialect/NN/Parameters.h"
 
 namespace mod::autodiff {
@@ -185,6 +186,7 @@ struct Grad final : ModelPass<autodiff::impl::GradPassBase<Grad>> {
     decompose(model);
     SmallVector<TransformerBlock> recomputed = findRecomputed(model);
     scoreGatesFromRows(model);
+    groupExperts(model);
     if (train) {
       llvm::for_each(parameters, widen);
       enableDropout(model);

@@ -36,6 +36,7 @@ void mod::buildFusionPipeline(mlir::OpPassManager &passes,
                               const kernel::FusePassOptions &layout) {
   passes.addPass(nn::createDecomposePass());
   passes.addNestedPass<mlir::ModuleOp>(nn::createDecomposePass());
+  passes.addPass(createGroupExpertsPass());
   passes.addPass(kernel::createFusePass(layout));
 }
 

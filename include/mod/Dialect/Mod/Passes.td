@@ -72,6 +72,16 @@ def DropCachePass : Mod_Pass<"mod-drop-cache"> {
   }];
 }
 
+def GroupExpertsPass : Mod_Pass<"mod-group-experts"> {
+  let summary = "Runs each expert of a mixture on its own tokens only";
+  let description = [{
+    Rewrites a product with a matrix that a top-k picks for each row, and an MLP
+    whose rows a top-k masks, as one route per expert over the whole batch.
+    Compiling and `--mod-grad` do this themselves, after any other routing.
+    See `test/Dialect/Mod/group-experts.mlir`.
+  }];
+}
+
 def LoadWeightsPass : Mod_Pass<"mod-load-weights"> {
   let summary = "Replaces parameters by name";
   let description = [{
