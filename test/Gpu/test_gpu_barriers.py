@@ -4,44 +4,69 @@ import re
 import shutil
 
 import pytest
+from attention_case import Attention
 from emulated import Library
 
 import mod_mlir
-from harness import rewrite
+from harness import rewrite, write_text_model
+from test_kernels import draw
 from transformer import Config, make_inputs, write
 
-ENTRY = re.compile(rb"\.entry ((?:matmul|attention)_\d+_v(\d))\(.*?\n}\n", re.DOTALL)
+ENTRY = re.compile(rb"\.entry ((\w+)_\d+_v(\d))\(.*?\n}\n", re.DOTALL)
 SYNCHRONIZATION = re.compile(rb"(?:bar|barrier)\.[^;]*;|cp\.async\.wait[^;]*;")
 # Deep enough for the ring of stages to come round, and to end on the stage that the results overwrite.
 CONFIG = Config("gpt2", layers=1, heads=5, head_size=64, hidden=320)
 
 
+@pytest.fixture
+def delete_each(tmp_path, monkeypatch, capfd):
+    def check(library, feed, kinds):
+        """Returns how many entries it tried."""
+        original = library.path.read_bytes()
+        mod_mlir.load(library.path)(**feed)
+        # Kernels of a kind differ only in their regions, so the first in each tiling stands for the rest.
+        entries = {}
+        for entry in ENTRY.finditer(original):
+            if entry[2].decode() in kinds:
+                entries.setdefault((entry[2], entry[3].decode()), entry)
+
+        mutant = tmp_path / "mutant.so"
+        shutil.copy(f"{library.path}.weights", f"{mutant}.weights")
+        for (_, tiling), entry in entries.items():
+            monkeypatch.setenv("MOD_GPU_TILES", tiling)
+            instructions = list(SYNCHRONIZATION.finditer(original, *entry.span()))
+            assert len(instructions) >= 4
+            for instruction in instructions:
+                mutant.unlink(missing_ok=True)
+                mutant.write_bytes(
+                    original[: instruction.start()] + b" " * len(instruction[0]) + original[instruction.end() :]
+                )
+                assert "LAUNCH_FAILED" in run(mutant, feed), (entry[1], instructions.index(instruction))
+                assert f"kernel {entry[1].decode()}," in capfd.readouterr().err
+        return len(entries)
+
+    return check
+
+
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
-def test_deleting_a_barrier_or_a_wait_is_caught(precision, tmp_path, monkeypatch, capfd):
+def test_deleting_a_barrier_or_a_wait_is_caught(precision, tmp_path, delete_each):
     options = "--mod-convert=preset=paper blocks=0 capacity=1"
     library = Library(rewrite(write(CONFIG, tmp_path / "dense.onnx"), "routed.onnx", options), precision)
-    feed, original = make_inputs([66, 3]), library.path.read_bytes()
-    mod_mlir.load(library.path)(**feed)
+    assert delete_each(library, make_inputs([66, 3]), ["matmul", "attention"]) == 4
 
-    # The matmuls differ only in their regions, so the first in each tiling stands for the rest.
-    entries = {}
-    for entry in ENTRY.finditer(original):
-        entries.setdefault((entry[1].split(b"_")[0], entry[2].decode()), entry)
-    assert len(entries) == 4
 
-    mutant = tmp_path / "mutant.so"
-    shutil.copy(f"{library.path}.weights", f"{mutant}.weights")
-    for (_, tiling), entry in entries.items():
-        monkeypatch.setenv("MOD_GPU_TILES", tiling)
-        instructions = list(SYNCHRONIZATION.finditer(original, *entry.span()))
-        assert len(instructions) >= 5
-        for instruction in instructions:
-            mutant.unlink(missing_ok=True)
-            mutant.write_bytes(
-                original[: instruction.start()] + b" " * len(instruction[0]) + original[instruction.end() :]
-            )
-            assert "LAUNCH_FAILED" in run(mutant, feed), (entry[1], instructions.index(instruction))
-            assert f"kernel {entry[1].decode()}," in capfd.readouterr().err
+def test_deleting_one_from_a_weights_gradient_is_caught(tmp_path, delete_each):
+    text = "main (float[M, 72] a, float[M, 72] b) => (y) { t = Transpose(a) \n y = MatMul(t, b) }"
+    library = Library(write_text_model(tmp_path / "m.onnx", text), "tf32")
+    assert delete_each(library, {"a": draw(160, 72), "b": draw(160, 72)}, ["outer"]) == 3
+
+
+# Wide heads give the keys' and the values' gradients blocks of their own.
+@pytest.mark.parametrize("head_size", [64, 144])
+def test_deleting_one_from_attentions_gradient_is_caught(head_size, tmp_path, delete_each):
+    case = Attention(head_size, head_size, groups=2)
+    feed, _ = case.draw(66, 66, "bf16")
+    assert delete_each(Library(case.write(tmp_path / "attention.mlir"), "bf16"), feed, ["attention_backward"]) == 1
 
 
 def run(path, feed):

@@ -3,35 +3,13 @@
 import numpy as np
 import onnx
 import pytest
+from attention_case import Attention
 from emulated import PRECISIONS, ROUNDING, TILINGS, Library, count, round_to
 
 from harness import TOLERANCE, assert_close, build, rewrite, write_text_model
 from test_kernels import draw
 from transformer import Config, make_inputs, write
 
-# Negating an operand stores it in the products' type, so that it is copied asynchronously if it is aligned.
-ATTENTION = """
-!q = tensor<?x?x4x{0}xf32, #nn.dims<B, S, 4, {0}>>
-!k = tensor<?x?x{2}x{0}xf32, #nn.dims<B, T, {2}, {0}>>
-!v = tensor<?x?x{2}x{1}xf32, #nn.dims<B, T, {2}, {1}>>
-!y = tensor<?x?x4x{1}xf32, #nn.dims<B, S, 4, {1}>>
-!sums = tensor<?x?x4x1xf32, #nn.dims<B, S, 4, 1>>
-!factors = tensor<?x4x?x?xf32, #nn.dims<B, 4, S, T>>
-!mask = tensor<?x1x?x?xi1, #nn.dims<B, 1, S, T>>
-!one = tensor<1x1x1x1xf32>
-func.func @main(%minus_q: !q, %minus_k: !k, %minus_v: !v, %minus_g: !y, %deltas: !sums, %mask: !mask,
-                %factors: !factors) -> (!y, !q, !k, !v) {{
-  %q = nn.map neg %minus_q : (!q) -> !q
-  %k = nn.map neg %minus_k : (!k) -> !k
-  %v = nn.map neg %minus_v : (!v) -> !v
-  %g = nn.map neg %minus_g : (!y) -> !y
-  %one = nn.constant dense<1.0> : !one
-  %y, %sums = nn.attention_forward %q, %k, %v, %{3}, %mask {{{4}}} : (!q, !k, !v, !{3}, !mask) -> (!y, !sums)
-  %dq, %dk, %dv = nn.attention_backward %q, %k, %v, %g, %sums, %deltas, %{3}, %mask {{{4}}}
-      : (!q, !k, !v, !y, !sums, !sums, !{3}, !mask) -> (!q, !k, !v)
-  return %y, %dq, %dk, %dv : !y, !q, !k, !v
-}}
-"""
 CONFIGS = {
     "gpt2": Config("gpt2", layers=2, heads=4, head_size=24, hidden=136, positions=140),
     "llama": Config("llama", layers=2, heads=6, groups=2, head_size=10, window=70),
@@ -71,23 +49,6 @@ def test_matmul_of_a_transposed_input(precision, depth, tmp_path):
         library.check({"a": a, "b": b}, {"y": expected.astype("f4")}, tilings=TILINGS)
 
 
-def attend(q, k, v, g, mask, factors, scale, cap, precision):
-    """The deltas, the result, and the gradients of the queries, keys and values."""
-    members = q.shape[2] // k.shape[2]
-    q, k, v, g = (x.swapaxes(1, 2) for x in (q, k.repeat(members, 2), v.repeat(members, 2), g))
-    scores = q @ k.swapaxes(2, 3) * scale
-    scores = cap * np.tanh(scores / cap) if cap else scores
-    weights = np.exp(scores) * mask
-    weights /= weights.sum(-1, keepdims=True).clip(1e-30)
-    y = weights * factors @ v
-    deltas = (g * y).sum(-1, keepdims=True)
-    ds = weights * (g @ v.swapaxes(2, 3) * factors - deltas) * (1 - (scores / cap) ** 2 if cap else 1)
-    ds, kept = (round_to(x.astype("f4"), precision) for x in (ds, weights * factors))
-    of_keys = (ds.swapaxes(2, 3) @ q * scale, kept.swapaxes(2, 3) @ g)
-    sums = (x.reshape(len(x), -1, members, *x.shape[2:]).sum(2) for x in of_keys)
-    return [x.swapaxes(1, 2).astype("f4") for x in (deltas, y, ds @ k * scale, *sums)]
-
-
 @pytest.mark.parametrize(
     ("precision", "key_size", "value_size", "groups", "drops", "cap"),
     [
@@ -101,27 +62,10 @@ def attend(q, k, v, g, mask, factors, scale, cap, precision):
     ],
 )
 def test_attention_and_its_gradients(precision, key_size, value_size, groups, drops, cap, tmp_path):
-    path, scale = tmp_path / "attention.mlir", key_size**-0.5
-    attributes = f"scale = {scale:.9f} : f32" + (f", softcap = {cap:.1f} : f32" if cap else "")
-    path.write_text(ATTENTION.format(key_size, value_size, groups, "factors" if drops else "one", attributes))
-    library = Library(path, precision)
+    case = Attention(key_size, value_size, groups, drops, cap)
+    library = Library(case.write(tmp_path / "attention.mlir"), precision)
     for queries, keys in [(1, 2), (7, 65), (133, 131)]:
-        random = np.random.default_rng(queries)
-        shapes = [
-            (queries, 4, key_size),
-            (keys, groups, key_size),
-            (keys, groups, value_size),
-            (queries, 4, value_size),
-        ]
-        operands = [random.standard_normal((2, *shape), "f4") for shape in shapes]
-        factors = np.where(random.random((2, 4, queries, keys)) < 0.2, 0, 1.25).astype("f4")
-        # One sequence has hidden, visible and mixed tiles. The other has a query and tiles that see nothing.
-        mask = np.stack([np.tri(queries, keys, 1, dtype=bool), draw(queries, keys) > 0])[:, None]
-        mask[1, 0, 0] = mask[1, 0, 64:128] = mask[1, 0, :, 64:128] = False
-        rounded = (round_to(-x, precision) for x in operands)
-        deltas, *expected = attend(*rounded, mask, factors if drops else 1, scale, cap, precision)
-        feed = {f"input_{i}": x for i, x in enumerate([*operands, deltas, mask, factors])}
-        library.check(feed, {f"output_{i}": x for i, x in enumerate(expected)}, TOLERANCE + ROUNDING[precision])
+        library.check(*case.draw(queries, keys, precision), TOLERANCE + ROUNDING[precision])
 
 
 def make_feed(config, lengths, left=False):

@@ -118,7 +118,8 @@ AttentionBackward::AttentionBackward(Block &b, AttentionBackwardOp op,
       members(op.getHeads() / op.getGroups()) {
   // A lane's share of the sums, the scores and dP. The rest of its registers go
   // to fragments and addresses.
-  int64_t mostFloats = b.getOperandBytes() == 2 ? 160 : 144;
+  bool isLean = b.getOperandBytes() == 2 && getBothWidths(op) <= widestHead;
+  int64_t mostFloats = isLean ? 160 : 144;
   int64_t sums = (role.sumsScored ? padHead(scored.width) / 2 : 0) +
                  (role.sumsValues ? padHead(weighed.width) / 2 : 0);
   int64_t rowBytes = getBothWidths(op) * b.getOperandBytes();
