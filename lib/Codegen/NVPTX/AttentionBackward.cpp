@@ -116,15 +116,16 @@ AttentionBackward::AttentionBackward(Block &b, AttentionBackwardOp op,
       weighed{op.getGradient(), op.getValue(), int64_t(op.getValueWidth())},
       owned(b.threads / warpSize * mmaRows),
       members(op.getHeads() / op.getGroups()) {
-  // A lane's share of the sums, the scores and dP. The rest of its registers go
-  // to fragments and addresses.
+  // A lane's share of the sums, the scores, dP and any cap's slopes. The rest
+  // of its registers go to fragments and addresses.
   bool isLean = b.getOperandBytes() == 2 && getBothWidths(op) <= widestHead;
   int64_t mostFloats = isLean ? 160 : 144;
   int64_t sums = (role.sumsScored ? padHead(scored.width) / 2 : 0) +
                  (role.sumsValues ? padHead(weighed.width) / 2 : 0);
   int64_t rowBytes = getBothWidths(op) * b.getOperandBytes();
   while (spanSize > mmaRows &&
-         (sums + spanSize > mostFloats || !fits(owned, spanSize, rowBytes)))
+         (sums + (cap == 0 ? 2 : 3) * spanSize / 2 > mostFloats ||
+          !fits(owned, spanSize, rowBytes)))
     spanSize /= 2;
 }
 

@@ -16,8 +16,8 @@ namespace {
 class MatMul {
 public:
   MatMul(Block &b, kernel::MatMulOp op, Tiling tiling)
-      : b(b), e(b.e), op(op), tiling(tiling), side(tiling.side),
-        columns(b.get(op.getColumns())), depth(b.get(op.getDepth())) {}
+      : b(b), e(b.e), op(op), tiling(tiling), columns(b.get(op.getColumns())),
+        depth(b.get(op.getDepth())) {}
   void emit();
 
 private:
@@ -31,7 +31,6 @@ private:
   Emitter &e;
   kernel::MatMulOp op;
   Tiling tiling;
-  int64_t side;
   Val columns, depth, rowCount;
   Corner corner;
   /// Each row's batch and place in it, if a tile may span batches.
@@ -55,10 +54,10 @@ Val MatMul::packRows() {
                         return {old[0] + count, select(isReached, next, old[1]),
                                 select(isReached, row, old[2])};
                       });
-  table = b.allocate(e.getI32Type(), 2 * side);
-  e.when(b.thread < side, [&] {
+  table = b.allocate(e.getI32Type(), 2 * tiling.rows);
+  e.when(b.thread < tiling.rows, [&] {
     (*table + b.thread).store(narrow(found[1]));
-    (*table + side + b.thread).store(narrow(found[2]));
+    (*table + tiling.rows + b.thread).store(narrow(found[2]));
   });
   b.barrier();
   return found[0];
@@ -68,7 +67,7 @@ Site MatMul::getRow(Val i) const {
   if (!table)
     return {corner.matrix, corner.row + widen(minimum(i, rowCount - 1))};
   Val ownBatch = (*table + i).load();
-  return {widen(ownBatch), widen((*table + side + i).load())};
+  return {widen(ownBatch), widen((*table + tiling.rows + i).load())};
 }
 
 void MatMul::fillRight(const SharedTile &tile, Val firstDepth) {
@@ -80,21 +79,28 @@ void MatMul::fillRight(const SharedTile &tile, Val firstDepth) {
     return loader.fill(tile, corner.column);
   }
   Val panelSize = divideUp(depth, panelDepth) * (panelDepth * panelWidth);
-  Val own = getDepthOfRow(b, tile.ownRow) * panelWidth + tile.ownColumn;
+  Val ownDepth = getDepthOfRow(b, tile.ownRow);
+  Val own = ownDepth * panelWidth + tile.ownColumn;
   Memory first =
       b.getMemory(op.getPacked()) + corner.column / panelWidth * panelSize +
       corner.column % panelWidth + widen(own) + firstDepth * panelWidth;
   tile.forOwnChunks([&](Offset offset) {
+    // A step that is deeper than a panel's padding may pass its end.
+    Val isInside = tile.rows > panelDepth
+                       ? firstDepth + widen(ownDepth) + offset.rows < depth
+                       : Val();
     b.startCopy(tile.getOwnChunk(offset),
-                first + (offset.rows * panelWidth + offset.columns));
+                first + (offset.rows * panelWidth + offset.columns), isInside);
   });
 }
 
 Results MatMul::sumOverDepth() {
   bool isTransposed = op.getTransposed() && !op.getPacked();
   Product product(b, tiling, isTransposed ? Product::Right : Product::Neither);
-  TileLoader rows(product.left, op.getLhs(), depth,
-                  [&](Val i) { return TileLoader::Row{getRow(i), {}}; });
+  TileLoader rows(product.left, op.getLhs(), depth, [&](Val i) {
+    // Repeating a narrow tile's last row would cost as much as the right does.
+    return TileLoader::Row{getRow(i), tiling.isNarrow() ? i < rowCount : Val()};
+  });
   auto getColumn = [&](Val i) {
     Val column = minimum(corner.column + widen(i), columns - 1);
     return TileLoader::Row{{corner.matrix, column}, {}};
@@ -119,12 +125,12 @@ void MatMul::emit() {
   Val bound = b.get(op.getRows());
   if (sharesRight(op))
     bound = bound * b.get(op.getBatches());
-  corner = findTile(b, side, bound, columns, sharesRight(op));
+  corner = findTile(b, tiling, bound, columns, sharesRight(op));
   bool spansBatches = sharesRight(op) && getExtent(op.getBatches()) != 1;
   Val rows =
       spansBatches ? packRows() : b.run(op.getLimit(), {corner.matrix})[0];
   e.when(corner.row < rows, [&] {
-    rowCount = narrow(minimum(rows - corner.row, side));
+    rowCount = narrow(minimum(rows - corner.row, tiling.rows));
     sumOverDepth().finish(op.getEpilogue(), rowCount, corner.column, columns,
                           [&](Val i) { return getRow(i); });
   });
@@ -135,5 +141,6 @@ SmallVector<Variant> gpu::getVariants(kernel::MatMulOp op) {
   return getTiledVariants(
       sharesRight(op) ? 1 : batches, sharesRight(op) ? batches * rows : rows,
       getExtent(op.getColumns()), getExtent(op.getDepth()),
+      op->hasAttr("narrow"),
       [=](Block &b, Tiling tiling) { MatMul(b, op, tiling).emit(); });
 }

@@ -39,7 +39,7 @@ static Val countRows(Block &b, kernel::OuterOp op) {
 
 static void emitOuter(Block &b, kernel::OuterOp op, Tiling tiling) {
   Val height = b.get(op.getHeight()), columns = b.get(op.getColumns());
-  Corner corner = findTile(b, tiling.side, height, columns, true);
+  Corner corner = findTile(b, tiling, height, columns, true);
   Val depth = countRows(b, op);
   Product product(b, tiling, Product::Left);
   const SharedTile &shape = product.left;
@@ -71,13 +71,13 @@ static void emitOuter(Block &b, kernel::OuterOp op, Tiling tiling) {
   };
   product.sum(depth, cursors, fill)
       .finish(op.getEpilogue(),
-              narrow(minimum(height - corner.row, tiling.side)), corner.column,
+              narrow(minimum(height - corner.row, tiling.rows)), corner.column,
               columns, [&](Val i) -> Site { return {corner.row + widen(i)}; });
 }
 
 SmallVector<Variant> gpu::getVariants(kernel::OuterOp op) {
   return getTiledVariants(
       1, getExtent(op.getHeight()), getExtent(op.getColumns()),
-      getExtent(op.getBatches()) * getExtent(op.getRows()),
+      getExtent(op.getBatches()) * getExtent(op.getRows()), /*isNarrow=*/false,
       [=](Block &b, Tiling tiling) { emitOuter(b, op, tiling); });
 }

@@ -8,33 +8,39 @@ using namespace mod::codegen::gpu;
 
 /// The largest lets two blocks share an A100's multiprocessor. The smallest
 /// cuts 128 routed rows of GPT-2 small into 96 blocks.
-static constexpr Tiling tilings[] = {{128, 64, 4}, {64, 128, 4}, {32, 128, 4}};
-static constexpr int64_t blockThreads = 4 * warpSize;
+static constexpr Tiling squareTilings[] = {
+    {128, 128, 64}, {64, 64, 128}, {32, 32, 128}};
+/// Each keeps 24 KiB of the right in flight, and reads whole sectors.
+static constexpr Tiling narrowTilings[] = {
+    {16, 64, 128}, {16, 32, 256}, {16, 16, 512}};
+static constexpr int64_t warps = 4, stages = 4;
 
 SmallVector<Variant>
 gpu::getTiledVariants(const Dim &matrices, const Dim &rows, const Dim &columns,
-                      const Dim &depth,
+                      const Dim &depth, bool isNarrow,
                       const std::function<void(Block &, Tiling)> &emit) {
   SmallVector<Variant> variants;
+  ArrayRef<Tiling> tilings = isNarrow ? narrowTilings : squareTilings;
   for (Tiling tiling : tilings) {
     // A tile would be half empty, or its product less work than its epilogue.
-    if (tiling.side > std::end(tilings)[-1].side &&
-        (columns.isAtMost(tiling.side / 2) || depth.isAtMost(tiling.side / 2)))
+    if (tiling.columns > tilings.back().columns &&
+        (columns.isAtMost(tiling.columns / 2) ||
+         depth.isAtMost(tiling.rows / 2)))
       continue;
-    Dim tiles = ceilDiv(rows, tiling.side) * ceilDiv(columns, tiling.side);
-    variants.push_back(
-        {matrices * tiles, blockThreads, [=](Block &b) { emit(b, tiling); }});
+    Dim tiles = ceilDiv(rows, tiling.rows) * ceilDiv(columns, tiling.columns);
+    variants.push_back({matrices * tiles, warps * warpSize,
+                        [=](Block &b) { emit(b, tiling); }});
   }
   return variants;
 }
 
 /// Blocks go down a band of rows before across, so that those which run
 /// together share their operands in L2.
-Corner gpu::findTile(Block &b, int64_t side, Val rows, Val columns,
+Corner gpu::findTile(Block &b, Tiling tiling, Val rows, Val columns,
                      bool isOnlyMatrix) {
   constexpr int64_t bandTiles = 8;
-  Val down = narrow(divideUp(rows, side));
-  Val across = narrow(divideUp(columns, side));
+  Val down = narrow(divideUp(rows, tiling.rows));
+  Val across = narrow(divideUp(columns, tiling.columns));
   Val tile = b.number, matrix = b.e.integer(0);
   if (!isOnlyMatrix) {
     matrix = widen(tile / (down * across));
@@ -42,32 +48,39 @@ Corner gpu::findTile(Block &b, int64_t side, Val rows, Val columns,
   }
   Val top = tile / (across * bandTiles) * bandTiles;
   Val height = minimum(down - top, bandTiles), inBand = tile - top * across;
-  return {matrix, widen(top + inBand % height) * side,
-          widen(inBand / height) * side};
+  return {matrix, widen(top + inBand % height) * tiling.rows,
+          widen(inBand / height) * tiling.columns};
 }
 
 Product::Product(Block &b, Tiling tiling, Transposed transposed)
-    : b(b), transposed(transposed), side(tiling.side),
-      step(tiling.stepBytes / b.getOperandBytes()), stages(tiling.stages),
-      operandsStart(b.sharedTop), warpRow(b.warp / 2 * (side / 2)),
-      warpColumn(b.warp % 2 * (side / 2)),
-      left(transposed == Left ? SharedTile(b, step, side, stages)
-                              : SharedTile(b, side, step, stages)),
-      right(transposed == Right ? SharedTile(b, side, step, stages)
-                                : SharedTile(b, step, side, stages)) {}
+    : b(b), transposed(transposed), tiling(tiling),
+      across(tiling.isNarrow() ? 1 : 2), deep(warps / (across * across)),
+      step(tiling.stepBytes / b.getOperandBytes()), operandsStart(b.sharedTop),
+      warpRow(b.warp / across % across * (tiling.rows / across)),
+      warpColumn(b.warp % across * (tiling.columns / across)),
+      warpPart(b.warp % deep),
+      left(transposed == Left ? SharedTile(b, step, tiling.rows, stages)
+                              : SharedTile(b, tiling.rows, step, stages)),
+      right(transposed == Right ? SharedTile(b, tiling.columns, step, stages)
+                                : SharedTile(b, step, tiling.columns, stages)) {
+}
 
 void Product::multiply(Tile &sums, Val stage) {
-  SharedTile a = left.getStage(stage), c = right.getStage(stage);
-  for (int64_t k = 0; k < step; k += getMmaDepth(b)) {
+  Val first = warpPart * getMmaDepth(b);
+  SharedTile a = transposed == Left ? left.getStage(stage).from(first, warpRow)
+                                    : left.getStage(stage).from(warpRow, first);
+  SharedTile c = transposed == Right
+                     ? right.getStage(stage).from(warpColumn, first)
+                     : right.getStage(stage).from(first, warpColumn);
+  for (int64_t k = 0; k < step; k += deep * getMmaDepth(b)) {
     SmallVector<Fragment> rows;
-    for (int64_t i = 0; i < side / 2; i += mmaRows)
-      rows.push_back(transposed == Left ? loadLeftTransposed(a, warpRow, {k, i})
-                                        : loadLeft(a, warpRow, {i, k}));
-    for (int64_t j = 0; j < side / 2; j += 2 * mmaColumns)
+    for (int64_t i = 0; i < tiling.rows / across; i += mmaRows)
+      rows.push_back(transposed == Left ? loadLeftTransposed(a, {k, i})
+                                        : loadLeft(a, {i, k}));
+    for (int64_t j = 0; j < tiling.columns / across; j += 2 * mmaColumns)
       sums.addProduct(rows,
-                      transposed == Right
-                          ? loadRightTransposed(c, warpColumn, {j, k})
-                          : loadRight(c, warpColumn, {k, j}),
+                      transposed == Right ? loadRightTransposed(c, {j, k})
+                                          : loadRight(c, {k, j}),
                       j);
   }
 }
@@ -85,7 +98,7 @@ Results Product::sum(Val depth, ArrayRef<Val> carried, Fill fill) {
   };
 
   Val zero = b.index(0), one = b.index(1);
-  Tile sums(b, side / 2, side / 2);
+  Tile sums(b, tiling.rows / across, tiling.columns / across);
   Vals all = e.loop(zero, b.index(stages - 1), one, carried, startStep);
   llvm::append_range(all, sums.values);
   all = e.loop(zero, steps, one, all, [&](Val i, const Vals &old) {
@@ -101,9 +114,9 @@ Results Product::sum(Val depth, ArrayRef<Val> carried, Fill fill) {
 
   b.barrier(); // The operands are free.
   b.sharedTop = operandsStart;
-  Results results(b, side, side);
-  results.store(sums.with(ArrayRef(all).drop_front(carried.size())), warpRow,
-                warpColumn);
+  Results results(b, tiling.rows, tiling.columns, deep);
+  results.store(sums.with(ArrayRef(all).drop_front(carried.size())),
+                warpPart * tiling.rows + warpRow, warpColumn);
   b.barrier();
   return results;
 }

@@ -9,11 +9,15 @@
 //                        | warp 2 | warp 3 |
 //                        +--------+--------+
 //
+// A narrow tile is for so few rows that only reading the right takes time. It
+// has 16 rows and few columns, so that many blocks read at once, and its warps
+// take turns along the depth instead.
+//
 // Operands pass through a ring of stages in shared memory: while one is being
 // multiplied, the copies to the others are in flight. They lie there as they do
 // in global memory, and are transposed on their way to registers.
 //
-// Every sum runs in order of depth, so results do not depend on the tiles.
+// Sums run in order of depth, so results do not depend on a tile's size.
 //
 //===----------------------------------------------------------------------===//
 
@@ -25,21 +29,22 @@
 namespace mod::codegen::gpu {
 
 struct Tiling {
-  /// A tile is square. A stage holds `stepBytes` of the depth.
-  int64_t side, stepBytes, stages;
+  /// A stage holds `stepBytes` of the depth.
+  int64_t rows, columns, stepBytes;
+  bool isNarrow() const { return rows == mmaRows; }
 };
 
 /// A variant for each tiling that suits `matrices` products of these sizes.
 SmallVector<Variant>
 getTiledVariants(const Dim &matrices, const Dim &rows, const Dim &columns,
-                 const Dim &depth,
+                 const Dim &depth, bool isNarrow,
                  const std::function<void(Block &, Tiling)> &emit);
 
 /// Where a block's tile begins.
 struct Corner {
   Val matrix, row, column;
 };
-Corner findTile(Block &b, int64_t side, Val rows, Val columns,
+Corner findTile(Block &b, Tiling tiling, Val rows, Val columns,
                 bool isOnlyMatrix);
 
 class Product {
@@ -61,8 +66,11 @@ private:
 
   Block &b;
   Transposed transposed;
-  int64_t side, step, stages, operandsStart;
-  Val warpRow, warpColumn;
+  Tiling tiling;
+  /// How many warps lie along each side, and along the depth.
+  int64_t across, deep;
+  int64_t step, operandsStart;
+  Val warpRow, warpColumn, warpPart;
 
 public:
   const SharedTile left, right;

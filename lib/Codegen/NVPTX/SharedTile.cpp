@@ -17,13 +17,21 @@ SharedTile::SharedTile(Block &b, int64_t rows, int64_t columns, int64_t stages)
       strip(std::gcd(columns, bankChunks * chunk)),
       ownRow(b.thread / (strip / chunk)),
       ownColumn(b.thread % (strip / chunk) * chunk),
-      memory(b.allocate(b.getOperandType(), stages * rows * columns)) {}
+      memory(b.allocate(b.getOperandType(), stages * rows * columns)),
+      firstRow(b.index(0)), firstColumn(firstRow) {}
 
 SharedTile SharedTile::getStage(Val stage) const {
   SharedTile tile = *this;
   Memory bytes = memory.as(b.e.getI8Type());
   tile.memory = (bytes + stage * (rows * columns * b.getOperandBytes()))
                     .as(memory.element);
+  return tile;
+}
+
+SharedTile SharedTile::from(Val row, Val column) const {
+  SharedTile tile = *this;
+  tile.firstRow = firstRow + row;
+  tile.firstColumn = firstColumn + column;
   return tile;
 }
 
@@ -34,6 +42,8 @@ Val SharedTile::getSwizzle(Val row) const {
 
 Memory SharedTile::at(Val row, Val column, Offset offset) const {
   int64_t size = b.getOperandBytes();
+  row = firstRow + row;
+  column = firstColumn + column;
   Val own = column / strip * (rows * strip) + row * strip +
             (column % strip ^ getSwizzle(row) * chunk);
   int64_t far = offset.columns / strip * (rows * strip) + offset.rows * strip;

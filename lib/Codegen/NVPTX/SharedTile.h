@@ -32,6 +32,8 @@ public:
   /// Allocates `stages` of them. Both sides are multiples of 16.
   SharedTile(Block &b, int64_t rows, int64_t columns, int64_t stages = 1);
   SharedTile getStage(Val stage) const;
+  /// A view for loading fragments, whose positions count from these.
+  SharedTile from(Val row, Val column) const;
 
   /// What a row's chunk numbers are exclusive-ored with.
   Val getSwizzle(Val row) const;
@@ -54,6 +56,7 @@ public:
 
 private:
   Memory memory;
+  Val firstRow, firstColumn;
 };
 
 /// Fills tiles from a region one of whose arguments is the column:

@@ -73,32 +73,31 @@ static Vals loadMatrices(Emitter &e, Memory chunk, NVVM::MMALayout layout) {
                            NVVM::LdStMatrixEltType::B16));
 }
 
-Fragment gpu::loadLeft(const SharedTile &tile, Val firstRow, Offset offset) {
+Fragment gpu::loadLeft(const SharedTile &tile, Offset offset) {
   const Block &b = tile.b;
-  Val row = firstRow + b.lane % 16;
+  Val row = b.lane % 16;
   Memory chunk = tile.at(row, b.lane / 16 * tile.chunk, offset);
   return makeFragment(b, loadMatrices(b.e, chunk, NVVM::MMALayout::row));
 }
 
-FragmentPair gpu::loadRightTransposed(const SharedTile &tile, Val firstColumn,
-                                      Offset offset) {
+FragmentPair gpu::loadRightTransposed(const SharedTile &tile, Offset offset) {
   const Block &b = tile.b;
-  Val row = firstColumn + b.lane / 16 * 8 + b.lane % 8;
+  Val row = b.lane / 16 * 8 + b.lane % 8;
   Memory chunk = tile.at(row, b.lane / 8 % 2 * tile.chunk, offset);
   return makeFragments(b, loadMatrices(b.e, chunk, NVVM::MMALayout::row));
 }
 
 /// The two halves of a step down eight columns, and then down the next eight.
-static Vals loadDown(const SharedTile &tile, Val firstColumn, Offset offset) {
+static Vals loadDown(const SharedTile &tile, Offset offset) {
   const Block &b = tile.b;
   if (b.getOperandBytes() == 2) {
-    Val column = firstColumn + b.lane / 16 * tile.chunk;
+    Val column = b.lane / 16 * tile.chunk;
     Memory chunk = tile.at(b.lane % 16, column, offset);
     return loadMatrices(b.e, chunk, NVVM::MMALayout::col);
   }
   // ldmatrix transposes only halves.
   Vals words;
-  Val ownRow = b.lane % 4 * 2, ownColumn = firstColumn + b.lane / 4;
+  Val ownRow = b.lane % 4 * 2, ownColumn = b.lane / 4;
   for (int64_t column : {offset.columns, offset.columns + mmaColumns})
     for (int64_t row : {0, 1})
       words.push_back(
@@ -106,14 +105,12 @@ static Vals loadDown(const SharedTile &tile, Val firstColumn, Offset offset) {
   return words;
 }
 
-FragmentPair gpu::loadRight(const SharedTile &tile, Val firstColumn,
-                            Offset offset) {
-  return makeFragments(tile.b, loadDown(tile, firstColumn, offset));
+FragmentPair gpu::loadRight(const SharedTile &tile, Offset offset) {
+  return makeFragments(tile.b, loadDown(tile, offset));
 }
 
-Fragment gpu::loadLeftTransposed(const SharedTile &tile, Val firstRow,
-                                 Offset offset) {
-  Vals words = loadDown(tile, firstRow, offset);
+Fragment gpu::loadLeftTransposed(const SharedTile &tile, Offset offset) {
+  Vals words = loadDown(tile, offset);
   return makeFragment(tile.b, {words[0], words[2], words[1], words[3]});
 }
 
@@ -199,9 +196,9 @@ void Tile::forEach(function_ref<void(Offset, Val &)> body) {
 //===----------------------------------------------------------------------===//
 
 /// The padding puts the four rows that half a warp stores in different banks.
-Results::Results(Block &b, int64_t rows, int64_t columns)
-    : b(b), columns(columns), stride(columns + 8),
-      memory(b.allocate(b.e.getF32Type(), rows * stride)) {}
+Results::Results(Block &b, int64_t rows, int64_t columns, int64_t parts)
+    : b(b), rows(rows), columns(columns), parts(parts), stride(columns + 8),
+      memory(b.allocate(b.e.getF32Type(), parts * rows * stride)) {}
 
 void Results::store(Tile tile, Val firstRow, Val firstColumn) const {
   Val row = firstRow + getOwnRow(b);
@@ -217,6 +214,17 @@ void Results::store(Tile tile, Val firstRow, Val firstColumn) const {
   });
 }
 
+Val Results::load(Val row, Val column, int64_t lanes) const {
+  Val sum;
+  for (int64_t part = 0; part < parts; ++part) {
+    Val next = (memory + row * stride + column + b.index(part * rows * stride))
+                   .alignedTo(lanes * int64_t(sizeof(float)))
+                   .load(lanes);
+    sum = sum ? sum + next : next;
+  }
+  return sum;
+}
+
 void Results::finish(mlir::Region &epilogue, Val rowCount, Val firstColumn,
                      Val width, function_ref<Site(Val)> getRow) const {
   // A thread takes several rows at a time, to wait for their loads only once.
@@ -227,15 +235,13 @@ void Results::finish(mlir::Region &epilogue, Val rowCount, Val firstColumn,
       std::min(int64_t(llvm::PowerOf2Ceil(columns / count)), b.threads);
   int64_t down = b.threads / across;
 
-  auto finishRows = [&](Val firstRow, int64_t rows, Val column) {
+  auto finishRows = [&](Val firstRow, int64_t atOnce, Val column) {
     SmallVector<Site> sites;
-    for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t i = 0; i < atOnce; ++i) {
       Val row = firstRow + i * down;
       Site &site = sites.emplace_back(getRow(row));
       site.push_back(Lanes::from(firstColumn + widen(column), count));
-      site.push_back((memory + row * stride + column)
-                         .alignedTo(count * int64_t(sizeof(float)))
-                         .load(lanes));
+      site.push_back(load(row, column, lanes));
     }
     b.runTogether(epilogue, sites, lanes);
   };

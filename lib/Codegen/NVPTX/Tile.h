@@ -33,18 +33,16 @@ struct Fragment {
 using FragmentPair = std::array<Fragment, 2>;
 
 /// Loads from a tile of [row][depth].
-Fragment loadLeft(const SharedTile &tile, Val firstRow, Offset offset);
+Fragment loadLeft(const SharedTile &tile, Offset offset);
 /// Loads from a tile of [column][depth].
-FragmentPair loadRightTransposed(const SharedTile &tile, Val firstColumn,
-                                 Offset offset);
+FragmentPair loadRightTransposed(const SharedTile &tile, Offset offset);
 /// Loads from a tile of [depth][column]. For tf32, the eight rows of a step are
 /// taken in the order 0 2 4 6 1 3 5 7, which is that of `Tile::asLeft`.
-FragmentPair loadRight(const SharedTile &tile, Val firstColumn, Offset offset);
+FragmentPair loadRight(const SharedTile &tile, Offset offset);
 /// The depth that `row` of such a tile must hold to suit `loadLeft` instead.
 Val getDepthOfRow(const Block &b, Val row);
 /// Loads from a tile of [depth][row], in the same order as `loadRight`.
-Fragment loadLeftTransposed(const SharedTile &tile, Val firstRow,
-                            Offset offset);
+Fragment loadLeftTransposed(const SharedTile &tile, Offset offset);
 
 /// Where a lane's first element of a tile is.
 inline Val getOwnRow(const Block &b) { return b.lane / 4; }
@@ -82,7 +80,8 @@ private:
 /// whole rows for the epilogue.
 class Results {
 public:
-  Results(Block &b, int64_t rows, int64_t columns);
+  /// They are the sum of `parts` matrices, whose rows follow each other.
+  Results(Block &b, int64_t rows, int64_t columns, int64_t parts = 1);
   void store(Tile tile, Val firstRow, Val firstColumn) const;
 
   /// Runs `epilogue` on the first `rowCount` rows, and on those columns that
@@ -91,8 +90,10 @@ public:
               function_ref<Site(Val)> getRow) const;
 
 private:
+  Val load(Val row, Val column, int64_t lanes) const;
+
   Block &b;
-  int64_t columns, stride;
+  int64_t rows, columns, parts, stride;
   Memory memory;
 };
 

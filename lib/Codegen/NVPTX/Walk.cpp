@@ -77,7 +77,8 @@ Fragment OwnTile::get(int64_t depth) const {
   int64_t step = depth / getMmaDepth(tile.b);
   return step < std::ssize(held)
              ? held[step]
-             : loadLeft(tile, tile.b.warp * mmaRows, {0, depth});
+             : loadLeft(tile.from(tile.b.warp * mmaRows, tile.b.index(0)),
+                        {0, depth});
 }
 
 void Walk::startCopy(const SharedTile &to, mlir::Region &region, int64_t width,
@@ -110,21 +111,34 @@ void Walk::awaitAll() {
 //===----------------------------------------------------------------------===//
 
 Tile Walk::multiply(const OwnTile &own, const SharedTile &span) {
-  Tile products(b, mmaRows, span.rows);
-  for (int64_t k = 0; k < span.columns; k += getMmaDepth(b)) {
-    Fragment left = own.get(k);
-    for (int64_t i = 0; i < span.rows; i += 2 * mmaColumns)
-      products.addProduct(left, loadRightTransposed(span, b.index(0), {i, k}),
-                          i);
-  }
-  return products;
+  auto add = [&](Tile sums, const OwnTile &left, const SharedTile &right,
+                 int64_t depth) {
+    for (int64_t k = 0; k < depth; k += getMmaDepth(b)) {
+      Fragment rows = left.get(k);
+      for (int64_t i = 0; i < span.rows; i += 2 * mmaColumns)
+        sums.addProduct(rows, loadRightTransposed(right, {i, k}), i);
+    }
+    return sums;
+  };
+  Tile zeros(b, mmaRows, span.rows);
+  if (span.columns * b.getOperandBytes() <= 2 * widestHead)
+    return add(zeros, own, span, span.columns);
+  // Unrolled, so deep a product makes ptxas load too far ahead, and spill.
+  Val zero = b.index(0);
+  return zeros.with(e.loop(zero, b.index(span.columns), b.index(span.strip),
+                           zeros.values, [&](Val k, const Vals &old) {
+                             OwnTile left{own.tile.from(zero, k)};
+                             return add(zeros.with(old), left,
+                                        span.from(zero, k), span.strip)
+                                 .values;
+                           }));
 }
 
 void Walk::accumulate(Tile &sums, const Tile &weights, const SharedTile &span) {
   for (int64_t k = 0; k < span.rows; k += getMmaDepth(b)) {
     Fragment left = weights.asLeft(k);
     for (int64_t i = 0; i < span.columns; i += 2 * mmaColumns)
-      sums.addProduct(left, loadRight(span, b.index(0), {k, i}), i);
+      sums.addProduct(left, loadRight(span, {k, i}), i);
   }
 }
 
