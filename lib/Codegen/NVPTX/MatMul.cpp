@@ -140,7 +140,6 @@ SmallVector<Variant> gpu::getVariants(kernel::MatMulOp op) {
   Dim batches = getExtent(op.getBatches()), rows = getExtent(op.getRows());
   return getTiledVariants(
       sharesRight(op) ? 1 : batches, sharesRight(op) ? batches * rows : rows,
-      getExtent(op.getColumns()), getExtent(op.getDepth()),
-      op->hasAttr("narrow"),
+      getExtent(op.getColumns()), getExtent(op.getDepth()), op.getNarrow(),
       [=](Block &b, Tiling tiling) { MatMul(b, op, tiling).emit(); });
 }

@@ -80,11 +80,17 @@ Fragment gpu::loadLeft(const SharedTile &tile, Offset offset) {
   return makeFragment(b, loadMatrices(b.e, chunk, NVVM::MMALayout::row));
 }
 
-FragmentPair gpu::loadRightTransposed(const SharedTile &tile, Offset offset) {
+/// Two chunks across eight rows, and then across the next eight.
+static Vals loadAcross(const SharedTile &tile, Offset offset,
+                       NVVM::MMALayout layout) {
   const Block &b = tile.b;
   Val row = b.lane / 16 * 8 + b.lane % 8;
   Memory chunk = tile.at(row, b.lane / 8 % 2 * tile.chunk, offset);
-  return makeFragments(b, loadMatrices(b.e, chunk, NVVM::MMALayout::row));
+  return loadMatrices(b.e, chunk, layout);
+}
+
+FragmentPair gpu::loadRightTransposed(const SharedTile &tile, Offset offset) {
+  return makeFragments(tile.b, loadAcross(tile, offset, NVVM::MMALayout::row));
 }
 
 /// The two halves of a step down eight columns, and then down the next eight.
@@ -110,6 +116,10 @@ FragmentPair gpu::loadRight(const SharedTile &tile, Offset offset) {
 }
 
 Fragment gpu::loadLeftTransposed(const SharedTile &tile, Offset offset) {
+  // An operand's registers are consecutive, so reordering ldmatrix's costs
+  // moves.
+  if (tile.b.getOperandBytes() == 2)
+    return makeFragment(tile.b, loadAcross(tile, offset, NVVM::MMALayout::col));
   Vals words = loadDown(tile, offset);
   return makeFragment(tile.b, {words[0], words[2], words[1], words[3]});
 }
