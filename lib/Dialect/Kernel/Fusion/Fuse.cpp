@@ -1,6 +1,7 @@
 //===- Fuse.cpp - Grouping ops into kernels -------------------------------===//
 
 #include "KernelBuilder.h"
+#include "NarrowOperands.h"
 #include "mlir/IR/Iterators.h"
 #include "mod/Dialect/Kernel/Passes.h"
 #include "mod/Dialect/Mod/Cache.h"
@@ -114,7 +115,8 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
     resolvePredictors(model);
     nn::removeRedundancy(model);
     checkSlotsStayApart(model, stopsAtCounts);
-    if (operandType != "f32" && nn::hasGradients(model))
+    bool narrows = operandType != "f32" && nn::hasGradients(model);
+    if (narrows)
       nn::rewriteEach(model, convertOnce);
     Plan plan = planFusion(model);
     Host host(model, {operandType, panelDepth, panelWidth, step});
@@ -128,6 +130,8 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
       }
     }
     outputs.finish();
+    if (narrows)
+      narrowOperands(host);
     model.erase();
 
     host.getFunction().walk<mlir::WalkOrder::PostOrder, mlir::ReverseIterator>(

@@ -169,19 +169,25 @@ void KernelBuilder::buildColumnSum(nn::ReduceOp op) {
   });
 }
 
+/// The result's rows are dealt out to owners, which each read all the indices.
 void KernelBuilder::accumulate(nn::PutOp op) {
+  constexpr int64_t owners = 64;
   Shape shape = getShape(op.getResult());
   RowSpace space = RowSpace::along(host, op, getDim(op.getUpdates(), 0));
-  Dim band = getBand(shape[1], 32);
-  RowSpace(floorDiv(shape[1], band), {}).build(host, e, [&](Index i) {
+  Dim band = getBand(shape[1], 128);
+  RowSpace({floorDiv(shape[1], band), owners}, {}).build(host, e, [&](Index i) {
     e.loop(e.compute(space.batches), space.batches, [&](const Dim &batch) {
       e.loop(space.getLimit(e, batch), space.rows, [&](const Dim &row) {
         Dim source = batch * space.rows + row;
         Dim target = e.getIndex(op, source, shape[0]);
-        e.sweep(band, [&](const Dim &j) {
-          Dim column = i[0] * band + j, at = linearize({target, column}, shape);
-          Val update = e.at(op.getUpdates(), {source, column});
-          e.store(e.load(buffers[0], at) + update, buffers[0], at);
+        Val isOwn = equal(e.compute(target) % owners, e.compute(i[1]));
+        e.loop(select(isOwn, e.compute(1), 0), 1, [&](const Dim &) {
+          e.sweep(band, [&](const Dim &j) {
+            Dim column = i[0] * band + j,
+                at = linearize({target, column}, shape);
+            Val update = e.at(op.getUpdates(), {source, column});
+            e.store(e.load(buffers[0], at) + update, buffers[0], at);
+          });
         });
       });
     });

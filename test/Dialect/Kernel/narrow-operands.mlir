@@ -1,0 +1,30 @@
+// RUN: mod-opt %s --kernel-fuse=operand-type=bf16 | FileCheck %s
+// RUN: mod-opt %s --kernel-fuse | FileCheck %s --check-prefix=F32
+
+// F32-NOT: bf16
+
+// CHECK: @main(%[[GRADIENT:[^:]+]]: memref<?xf32>
+
+// The kernel that makes an operand writes both of its buffers.
+// CHECK: kernel.store %[[X:.+]], %[[WIDE:.+]][%[[AT:.+]]] : f32 -> memref<?xf32>
+// CHECK-NEXT: kernel.store %[[X]], %[[TWIN:.+]][%[[AT]]] : f32 -> memref<?xbf16>
+
+// The caller's gradient has no such kernel, and gets one.
+// CHECK: kernel.rows
+// CHECK: %[[G:.+]] = kernel.load %[[GRADIENT]][
+// CHECK-NEXT: kernel.store %[[G]], %[[COPY:.+]][{{.+}}] : f32 -> memref<?xbf16>
+
+// CHECK: kernel.matmul
+// CHECK: } lhs {
+// CHECK: kernel.load %[[COPY]][
+// CHECK: } rhs {
+// CHECK: kernel.load %[[TWIN]][
+// CHECK: } epilogue {
+// CHECK: kernel.load %[[WIDE]][
+!m = tensor<8x8xf32>
+func.func @main(%g: !m {nn.gradient}) -> (!m {nn.gradient}) {
+  %x = nn.softmax %g axis 1 : (!m) -> !m
+  %p = nn.matmul %g, %x : (!m, !m) -> !m
+  %y = nn.map add %p, %x : (!m, !m) -> !m
+  return %y : !m
+}
