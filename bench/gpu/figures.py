@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import sass
 import triton_kernels
 from numpy.typing import NDArray
@@ -19,15 +20,19 @@ from mod_mlir._tools import find_tool, run_tool
 from transformer import Config, make_inputs, write
 
 Counters = Mapping[str, Any]
+Constants = dict[str, int]
 
-# With the tokens of the dense and the routed run. Emulating more of Llama's takes minutes.
+# With the tokens of a dense and a routed run. Emulating more of Llama's takes minutes.
 MODELS = {
     "gpt2": (Config("gpt2", layers=1, heads=12, head_size=64, hidden=3072), 1024, 1024),
     "llama": (Config("llama", layers=1, heads=32, groups=8, head_size=128, hidden=14336), 256, 1024),
 }
-# The side and the step of each tiling in lib/Codegen/NVPTX/MatMul.cpp.
+# The side and the step of each tiling in lib/Codegen/NVPTX/Product.cpp, and AttentionBackward.cpp's spans.
 TILINGS = [(128, 32), (64, 64), (32, 64)]
+BACKWARD_SPANS = {64: 64, 128: 32}
 MATMUL_STAGES, ATTENTION_STAGES = 4, (2, 3)
+OUTER_DEPTH = 1024
+FORMS = ["dense", "routed", "trained"]
 
 
 @functools.cache
@@ -38,22 +43,33 @@ def measure_triton(kernel: str, stages: int, **constants: int) -> float:
         return sass.assemble(ptx)[kernel].instructions_per_mma or float("nan")
 
 
-def find_products(kernels: str) -> dict[str, tuple[int, int]]:
-    """The columns and the depth of each matmul."""
-    found = re.findall(r"private @(matmul_\d+).*?kernel\.matmul\[[^\]]*%c(\d+)_\w+, %c(\d+)_\w+\]", kernels, re.DOTALL)
-    return {name: (int(columns), int(depth)) for name, columns, depth in found}
+def find_products(kernels: str) -> dict[str, Constants]:
+    """The sizes and strides of each matmul and sum of outer products, as Triton's takes them."""
+    products = {}
+    pattern = r"private @(matmul_\d+|outer_\d+).*?kernel\.\w+\[[^\]]*%c(\d+)_\w+, %c(\d+)_\w+\]([^\n]*)"
+    for name, first, second, attributes in re.findall(pattern, kernels, re.DOTALL):
+        if name.startswith("outer"):
+            sizes = (int(second), OUTER_DEPTH, 1, int(first), int(second), 1)
+        else:
+            columns, depth = int(first), int(second)
+            sizes = (columns, depth, depth, 1, *((1, depth) if "transposed" in attributes else (columns, 1)))
+        products[name] = dict(zip(("N", "K", "A_ROW", "A_DEPTH", "B_DEPTH", "B_COLUMN"), sizes, strict=True))
+    return products
 
 
-def find_peer(entry: str, config: Config, products: Mapping[str, tuple[int, int]]) -> tuple[str, float]:
-    """The shape and tiles of a matmul or an attention, and the instructions per MMA of Triton's with the same."""
+def find_peer(entry: str, config: Config, products: Mapping[str, Constants]) -> tuple[str, float]:
+    """The shape and tiles of a product or an attention, and the instructions per MMA of Triton's with the same."""
     name, tiling = entry.split("_v")
     if name not in products:
-        sizes = {"D": config.head_size, "STRIDE": config.width, "TILE": 64}
-        best = min(measure_triton("attention", stages, **sizes) for stages in ATTENTION_STAGES)
-        return f"heads of {config.head_size}, tiles 64x64", best
-    (columns, depth), (side, step) = products[name], TILINGS[int(tiling)]
-    peer = measure_triton("matmul", MATMUL_STAGES, N=columns, K=depth, SIDE=side, STEP=step)
-    return f"{depth} to {columns}, tiles {side}x{side}x{step}", peer
+        kind, sizes = name.rpartition("_")[0], {"D": config.head_size, "STRIDE": config.width, "TILE": 64}
+        if kind == "attention_backward":
+            sizes["SPAN"] = BACKWARD_SPANS[config.head_size]
+        best = min(measure_triton(kind, stages, **sizes) for stages in ATTENTION_STAGES)
+        return f"heads of {config.head_size}, tiles 64x{sizes.get('SPAN', 64)}", best
+    sizes, (side, step) = products[name], TILINGS[int(tiling)]
+    peer = measure_triton("matmul", MATMUL_STAGES, SIDE=side, STEP=step, **sizes)
+    shape = f"{sizes['A_DEPTH']} by {sizes['N']}" if name.startswith("outer") else f"{sizes['K']} to {sizes['N']}"
+    return f"{shape}{', transposed' if sizes['B_COLUMN'] > 1 else ''}, tiles {side}x{side}x{step}", peer
 
 
 def emulate(library: Path, feed: Mapping[str, NDArray[Any]]) -> Mapping[str, Counters]:
@@ -74,14 +90,14 @@ def share_used(*kernels: Counters) -> float:
     return add("bytes_used") / (32 * add("sectors"))
 
 
-def report(model: Path, config: Config, tokens: int) -> None:
+def report(model: Path, config: Config, feed: Mapping[str, NDArray[Any]]) -> None:
     def emit(stage: str) -> Path:
         output = model.with_suffix(f".{stage}")
         run_tool("mod-compile", model, "--target=sm_80", "--precision=bf16", f"--emit={stage}", "-o", output)
         return output
 
     products, assembled = find_products(emit("kernel").read_text()), sass.assemble(emit("ptx"))
-    counters = emulate(emit("library"), make_inputs([tokens]))
+    counters = emulate(emit("library"), feed)
     print("| Kernel | Shape | Registers | Spilled bytes | Per MMA | Triton's | Ratio | Bank conflicts | Bytes used |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     for entry, kernel in sorted(assembled.items(), key=lambda item: list(map(int, re.findall(r"\d+", item[0])))):
@@ -95,22 +111,36 @@ def report(model: Path, config: Config, tokens: int) -> None:
     print(f"\nAll kernels together use {share_used(*counters.values()):.1%} of the global bytes that they request.\n")
 
 
+def prepare(form: str, dense: Path, config: Config, tokens: int) -> tuple[Path, Mapping[str, NDArray[Any]]]:
+    """A model and its inputs. The trained form is the routed one, forward and backward, with every gradient."""
+    feed: dict[str, NDArray[Any]] = dict(make_inputs([tokens]))
+    if form == "dense":
+        return dense, feed
+    routed, trained = dense.with_name("routed.onnx"), dense.with_name("trained.mlir")
+    run_tool("mod-opt", dense, "--mod-convert=preset=paper blocks=0", "-o", routed)
+    if form == "routed":
+        return routed, feed
+    run_tool("mod-opt", routed, "--mod-grad=wrt=* train", "-o", trained)
+    names = re.findall(r'nn\.name = "([^"]+)\.grad"', trained.read_text())
+    feed |= {w.name: onnx.numpy_helper.to_array(w) for w in onnx.load(routed).graph.initializer if w.name in names}
+    return trained, feed | {"output.grad": np.random.default_rng(0).standard_normal((1, tokens, config.width), "f4")}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--forms", nargs="+", choices=["dense", "routed"], default=["dense", "routed"])
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS)
     args = parser.parse_args()
     for name in args.models:
         config, dense_tokens, routed_tokens = MODELS[name]
         with tempfile.TemporaryDirectory() as folder:
             os.environ |= {"MOD_PTXAS": "", "TRITON_CACHE_DIR": folder, "TRITON_DEFAULT_FP_FUSION": "1"}
-            dense, routed = write(config, Path(folder, "dense.onnx")), Path(folder, "routed.onnx")
+            dense = write(config, Path(folder, "dense.onnx"))
             for form in args.forms:
-                if form == "routed":
-                    run_tool("mod-opt", dense, "--mod-convert=preset=paper blocks=0", "-o", routed)
-                model, tokens = (routed, routed_tokens) if form == "routed" else (dense, dense_tokens)
+                tokens = dense_tokens if form == "dense" else routed_tokens
+                model, feed = prepare(form, dense, config, tokens)
                 print(f"## {name}, {form}, {tokens} tokens\n")
-                report(model, config, tokens)
+                report(model, config, feed)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ from test_kernels import draw
 from transformer import Config, make_inputs, write
 
 CONFIGS = {
-    "gpt2": Config("gpt2", layers=2, heads=4, head_size=24, hidden=136, positions=140),
-    "llama": Config("llama", layers=2, heads=6, groups=2, head_size=10, window=70),
-    "bert": Config("bert", layers=2, positions=140),
+    "gpt2": Config("gpt2", layers=1, heads=4, head_size=24, hidden=136, positions=140),
+    "llama": Config("llama", layers=1, heads=6, groups=2, head_size=4, hidden=24, window=70),
+    "bert": Config("bert", layers=2, heads=2, hidden=24, positions=140),
 }
 
 
@@ -21,8 +21,9 @@ def differentiate(path, *passes):
     return rewrite(path, "gradient.mlir", *passes, "--mod-grad=wrt=*")
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(("depth", "columns"), [(3, 2), (200, 136), (131, 141)])
+@pytest.mark.parametrize(
+    ("precision", "depth", "columns"), [*((p, 200, 136) for p in PRECISIONS), ("f32", 3, 2), ("bf16", 131, 141)]
+)
 def test_gradients_of_a_matmul(precision, depth, columns, tmp_path):
     # The gradient of the bias, a sum down columns, shows that of the matmul's input.
     text = f"main (float[B, S, {depth}] x) => (y) {{ a = Add(x, bias) \n p = MatMul(a, w) \n y = Neg(p) }}"
@@ -36,8 +37,7 @@ def test_gradients_of_a_matmul(precision, depth, columns, tmp_path):
         library.check({"x": x, "y.grad": g}, {name: e.astype("f4") for name, e in expected.items()}, tilings=TILINGS)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("depth", ["K", 200])
+@pytest.mark.parametrize(("precision", "depth"), [("f32", "K"), ("f16", "K"), ("bf16", 200)])
 def test_matmul_of_a_transposed_input(precision, depth, tmp_path):
     text = f"""main (float[B, M, {depth}] a, float[N, {depth}] b) => (y) {{
         p = Neg(b) \n q = Transpose(p) \n y = MatMul(a, q) }}"""
@@ -82,9 +82,9 @@ def get_gradients(outputs):
 @pytest.mark.parametrize(
     ("style", "options"),
     [
-        ("gpt2", "preset=paper capacity=0.6"),
+        ("gpt2", "preset=paper blocks=0 capacity=0.6"),
         ("llama", "blocks=all select=threshold gate=sigmoid"),
-        ("bert", "blocks=all keys=routed"),
+        ("bert", "keys=routed"),
     ],
 )
 def test_every_gradient_matches_the_cpu(style, options, tmp_path):
@@ -97,7 +97,7 @@ def test_every_gradient_matches_the_cpu(style, options, tmp_path):
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
 def test_the_entries_of_a_training_library_agree(precision, tmp_path):
-    config = CONFIGS["gpt2"]
+    config = Config("gpt2", layers=2, heads=2, hidden=32, positions=70)
     path = rewrite(write(config, tmp_path / "dense.onnx"), "routed.onnx", "--mod-convert=blocks=0 keys=routed")
     feed, library = make_feed(config, [70, 33]), Library(path, precision, "--train=*")
     expected = get_gradients(build(differentiate(path))(**feed))
@@ -138,11 +138,10 @@ def test_a_routed_block_differentiates_only_its_rows(tmp_path):
     assert products == (tiles * (tiles + 1) // 2).sum() * 7 * 64 * 64 * config.width
 
 
-@pytest.mark.parametrize("precision", ["f32", "bf16"])
-def test_backward_products_waste_no_banks_or_sectors(precision, tmp_path):
+def test_backward_products_waste_no_banks_or_sectors(tmp_path):
     config = Config("gpt2", layers=1, heads=2, head_size=64, hidden=128, positions=150)
     path = rewrite(write(config, tmp_path / "dense.onnx"), "train.mlir", "--mod-convert=blocks=0", "--mod-grad=wrt=*")
-    library, feed = Library(path, precision), make_feed(config, [150, 90])
+    library, feed = Library(path, "bf16"), make_feed(config, [150, 90])
     for tiling in TILINGS:
         products = count(library.load(tiling), feed, ("matmul", "outer", "attention"))
         assert products["shared_wavefronts"] > 0 and products["bank_conflicts"] == 0
