@@ -178,6 +178,11 @@ void Elements::store(Val value, Value buffer, const Dim &offset) {
   StoreOp::create(builder, value, buffer, compute(offset));
 }
 
+Val Elements::atIf(Val condition, Value tensor, ArrayRef<Dim> index) {
+  llvm::SaveAndRestore guarded(guard, guard ? guard & condition : condition);
+  return at(tensor, index);
+}
+
 Val Elements::atBroadcast(Value tensor, ArrayRef<Dim> index) {
   return at(tensor, nn::getBroadcastIndex(tensor, index));
 }
@@ -208,8 +213,7 @@ Val Elements::build(nn::ConcatOp op, Index index) {
         inside = invert(compute(position) < compute(start));
       if (end != getDim(op, op.getAxis()) && !position.isAtMost(end - 1))
         inside = inside & (compute(position) < compute(end));
-      llvm::SaveAndRestore guarded(guard, guard ? guard & inside : inside);
-      Val element = at(input, index);
+      Val element = atIf(inside, input, index);
       result = result ? select(inside, element, result) : element;
     }
     start = end;

@@ -26,6 +26,8 @@ public:
   Val addArgument();
 
   Val at(mlir::Value tensor, ArrayRef<Dim> index);
+  /// As `at`, but it reads no memory unless `condition` holds.
+  Val atIf(Val condition, mlir::Value tensor, ArrayRef<Dim> index);
   /// The element of `tensor` that broadcasts to `index`.
   Val atBroadcast(mlir::Value tensor, ArrayRef<Dim> index);
   /// Says what an element is, in place of the op that defines it.

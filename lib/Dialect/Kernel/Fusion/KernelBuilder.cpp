@@ -79,6 +79,11 @@ void KernelBuilder::build(RouteOp op) {
                                  capacity.numerator, capacity.denominator,
                                  op.getKeepFirst(), op.getKeepLast());
   e.define(kernel.getToken(), shape, [&](Index i) -> Scalars {
+    // Among another route's slots, those that are not real have no score.
+    if (op.getReal() && host.findRouteIn(product(shape))) {
+      Val isReal = e.at(op.getReal(), i);
+      return {e.atIf(isReal, op.getScores(), i), isReal};
+    }
     return {e.at(op.getScores(), i),
             op.getReal() ? e.at(op.getReal(), i)
                          : e.constant(host.getBuilder().getI1Type(), 1)};
