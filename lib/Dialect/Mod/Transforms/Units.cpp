@@ -6,7 +6,6 @@
 
 using namespace mod;
 using namespace mod::nn;
-using mlir::Operation;
 using mlir::Value;
 
 /// Where each sublayer begins: the cuts that a product follows before the next.
