@@ -20,16 +20,22 @@ using mlir::Value;
 using mlir::func::FuncOp;
 
 namespace {
+/// What gets a gradient.
+struct Chosen {
+  SmallVector<WeightOp> parameters;
+  llvm::SetVector<mlir::BlockArgument> inputs;
+};
+
 /// Walks a model from its outputs to its parameters, appending their gradients.
 class ReversePass {
 public:
   ReversePass(FuncOp model, ArrayRef<TransformerBlock> recomputed)
       : model(model), recomputed(recomputed),
         builder(model.front().getTerminator()), b(builder, model.getLoc()) {}
-  void run(ArrayRef<WeightOp> parameters);
+  void run(const Chosen &chosen);
 
 private:
-  void activate(ArrayRef<WeightOp> parameters);
+  void activate(const Chosen &chosen);
   void pullBack(Operation *op, Value gradient);
   void recompute(const TransformerBlock &block, Value gradient);
 
@@ -40,9 +46,11 @@ private:
 };
 } // namespace
 
-void ReversePass::activate(ArrayRef<WeightOp> parameters) {
-  for (WeightOp parameter : parameters)
+void ReversePass::activate(const Chosen &chosen) {
+  for (WeightOp parameter : chosen.parameters)
     b.activate(parameter);
+  for (Value input : chosen.inputs)
+    b.activate(input);
   auto isWanted = [&](Value value) { return b.wants(value); };
   for (Operation &op :
        llvm::make_early_inc_range(model.front().without_terminator())) {
@@ -100,8 +108,8 @@ void ReversePass::recompute(const TransformerBlock &block, Value gradient) {
       b.give(value, [&] { return sum; });
 }
 
-void ReversePass::run(ArrayRef<WeightOp> parameters) {
-  activate(parameters);
+void ReversePass::run(const Chosen &chosen) {
+  activate(chosen);
   auto forward = llvm::to_vector(
       llvm::make_pointer_range(model.front().without_terminator()));
   Operation *terminator = model.front().getTerminator();
@@ -127,13 +135,39 @@ void ReversePass::run(ArrayRef<WeightOp> parameters) {
     else
       pullBack(op, gradient);
   }
-  for (WeightOp parameter : parameters) {
-    Value gradient = gradients.lookup(parameter);
-    addOutput(model, toText(parameter.getName(), ".grad"),
-              gradient ? gradient : b.zerosLike(parameter));
+  auto addGradient = [&](StringRef name, Value value, Value gradient) {
+    addOutput(model, toText(name, ".grad"),
+              gradient ? gradient : b.zerosLike(value));
     model.setResultAttr(model.getNumResults() - 1, gradientAttr,
                         builder.getUnitAttr());
+  };
+  for (WeightOp parameter : chosen.parameters)
+    addGradient(parameter.getName(), parameter, gradients.lookup(parameter));
+  for (mlir::BlockArgument input : chosen.inputs)
+    addGradient(getInputName(model, input.getArgNumber()), input,
+                b.collect(input));
+}
+
+/// A glob that matches no parameter may match float inputs.
+static Chosen choose(FuncOp model, StringRef globs) {
+  Chosen chosen;
+  SmallVector<WeightOp> all = parametersOf(model);
+  SmallVector<StringRef> others;
+  for (StringRef glob : llvm::split(globs, ',')) {
+    auto inputs = llvm::filter_to_vector(model.getArguments(), [&](auto input) {
+      return isFloat(input) &&
+             matchesGlob(glob, getInputName(model, input.getArgNumber()));
+    });
+    if (inputs.empty() || llvm::any_of(all, [&](WeightOp parameter) {
+          return matchesGlob(glob, parameter.getName());
+        }))
+      others.push_back(glob);
+    else
+      chosen.inputs.insert_range(inputs);
   }
+  if (!others.empty())
+    chosen.parameters = findParameters(model, llvm::join(others, ","));
+  return chosen;
 }
 
 /// Makes `weight` f32, and casts it to the type that its users expect.
@@ -181,7 +215,8 @@ struct Grad final : ModelPass<autodiff::impl::GradPassBase<Grad>> {
   void run(FuncOp model) override {
     require(!hasGradients(model), "the model has gradients already");
     removeRedundancy(model);
-    SmallVector<WeightOp> parameters = findParameters(model, wrt);
+    Chosen chosen = choose(model, wrt);
+    ArrayRef<WeightOp> parameters = chosen.parameters;
     warnOfSharedNorms(parameters);
     decompose(model);
     SmallVector<TransformerBlock> recomputed = findRecomputed(model);
@@ -197,8 +232,8 @@ struct Grad final : ModelPass<autodiff::impl::GradPassBase<Grad>> {
     for (WeightOp parameter : train ? parameters : ArrayRef<WeightOp>())
       inputs.push_back(
           addInput(model, parameter.getName(), parameter.getType()));
-    ReversePass(model, recomputed).run(parameters);
-    for (auto [parameter, input] : llvm::zip(parameters, inputs))
+    ReversePass(model, recomputed).run(chosen);
+    for (auto [parameter, input] : llvm::zip(chosen.parameters, inputs))
       parameter.replaceAllUsesWith(input);
     removeRedundancy(model);
   }

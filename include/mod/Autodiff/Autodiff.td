@@ -16,7 +16,8 @@ def GradPass : Pass<"mod-grad", "::mlir::ModuleOp"> {
   let summary = "Adds the gradients of parameters, by reverse mode";
   let description = [{
     Each float output gets an input `<output>.grad`, and each chosen parameter
-    an output `<parameter>.grad`. The outputs stay.
+    an output `<parameter>.grad`. The outputs stay. A glob that matches no
+    parameter chooses the float inputs that it matches, in the same way.
 
     Only ops between a chosen parameter and an output are differentiated, and
     one of those without a rule is an error. Selection has no gradient: a router

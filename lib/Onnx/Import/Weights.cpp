@@ -55,7 +55,9 @@ Value importer::WeightTable::add(nn::Builder &b, StringRef name,
       !(isInitializer && name.starts_with(routerPrefix)))
     return buildConstant(b, data);
 
-  bool isMatrix = isFloat && data.getShape().size() == 2;
+  // Equal matrices are tied, but for ours: new adapters are all zero.
+  bool isMatrix =
+      isFloat && data.getShape().size() == 2 && !name.starts_with("mod.");
   for (const auto &[other, value] : matrices) {
     if (!isMatrix || other.getDType() != data.getDType())
       continue;

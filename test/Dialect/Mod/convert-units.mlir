@@ -16,7 +16,12 @@
 // REPORT: 1 topk 0.25,0.5 all 16 4.7 2.4 32.0 32.0 both
 // REPORT: 2 topk 0.125 - 8 4.7 3.4 32.0 32.0 mlp
 
+// RUN: mod-opt %t.onnx --mod-convert="blocks=2,0 keys=routed,all" --mod-report | FileCheck %s --check-prefix=KEYS
+// KEYS: 0 topk 0.5 all
+// KEYS: 2 topk 0.5 routed
+
 // DEFINE: %{error} = 2>&1 | FileCheck %s --check-prefix=ERROR
+// RUN: not mod-opt %t.onnx --mod-convert="blocks=all keys=all,routed" %{error} -DTEXT="option 'keys': expected one value or 3, got 2"
 // RUN: not mod-opt %t.onnx --mod-convert="blocks=all unit=mlp,both" %{error} -DTEXT="option 'unit': expected one value or 3, got 2"
 // RUN: not mod-opt %t.onnx --mod-convert="unit=head" %{error} -DTEXT="expected block or attention or mlp or both, got 'head'"
 // RUN: not mod-opt %t.onnx --mod-convert="blocks=all unit=both capacity=1,1" %{error} -DTEXT="expected one value or 3 or 6, got 2"

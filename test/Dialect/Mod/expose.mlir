@@ -5,3 +5,10 @@
 // CHECK: %[[OUTPUT:.+]] = mod.scatter_add
 // CHECK: %[[SHOWN:.+]] = nn.map select %{{.+}}, %[[ROWS]],
 // CHECK: return %{{[0-9]+}}, %[[SHOWN]], %[[SCORES]], %[[OUTPUT]] :
+
+// RUN: mod-opt %S/../Inputs/block.mlir --mod-convert=blocks=0 --mod-expose=what=scores \
+// RUN:   | FileCheck %s --check-prefix=SOME --implicit-check-not=mod.rows --implicit-check-not=mod.output
+// RUN: not mod-opt %S/../Inputs/block.mlir --mod-convert=blocks=0 --mod-expose=what=rows,gates 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=ERROR
+// SOME: nn.name = "mod.scores.0"
+// ERROR: error: option 'what': expected rows or scores or logits or output, got 'gates'

@@ -29,7 +29,7 @@ def ConvertPass : Mod_Pass<"mod-convert"> {
     they mean. See `test/Dialect/Mod/convert*.mlir`.
   }];
   let options = Mod_RouteOptions # [
-    Mod_Option<"keys", "keys", "Which tokens are keys: routed or all">,
+    Mod_Option<"keys", "keys", "Which tokens are keys: routed or all; one, or one per block">,
     Mod_Option<"unit", "unit",
                "What is routed: block, attention, mlp or both; one, or one per block">,
     Mod_Option<"router", "router", "linear, normed or random">,
@@ -127,6 +127,40 @@ def ExposePass : Mod_Pass<"mod-expose"> {
     `mod.scores.<block>` and `mod.output.<block>`, and a predictor's
     `mod.logits.<block>`.
     See `test/Dialect/Mod/expose.mlir`.
+  }];
+  let options = [
+    Mod_Option<"what", "what", "Some of rows, scores, logits and output; by default all">];
+}
+
+def ProbePass : Mod_Pass<"mod-probe"> {
+  let summary = "Opens each routed unit to measurement";
+  let description = [{
+    The outputs `mod.input.<block>` and `mod.update.<block>` are what a unit's
+    router reads and what the unit adds to the stream. They pass no gradient.
+    The input `mod.nudge.<block>` is added to the stream after the unit. So the
+    gradient of a nudge is the stream's, and minus the update undoes the unit.
+    See `test/Dialect/Mod/probe.mlir`.
+  }];
+}
+
+def AddAdaptersPass : Mod_Pass<"mod-add-adapters"> {
+  let summary = "Gives the blocks' weight matrices low-rank adapters";
+  let description = [{
+    `x . W` becomes `x . W + (x . down) . up`, with the new f32 parameters
+    `mod.adapter.<W>.down`, drawn from N(0, 1/D), and `mod.adapter.<W>.up`, which
+    is zero. A matrix with any other use, such as a tied embedding, gets none.
+    Add them before converting. See `test/Dialect/Mod/adapters.mlir`.
+  }];
+  let options = [
+    Mod_Option<"rank", "rank", "The width between down and up; 16 by default">,
+    Mod_Option<"seed", "seed", "Seeds the adapters; 0 by default">];
+}
+
+def MergeAdaptersPass : Mod_Pass<"mod-merge-adapters"> {
+  let summary = "Adds each adapter to its weight matrix, and removes it";
+  let description = [{
+    The model computes the same up to rounding, at its original cost.
+    See `test/Dialect/Mod/adapters.mlir`.
   }];
 }
 

@@ -11,6 +11,8 @@ namespace mod::nn {
 /// the routers, in order. Masks, RoPE tables and scalars are left out.
 SmallVector<WeightOp> parametersOf(mlir::func::FuncOp model);
 
+bool matchesGlob(StringRef glob, StringRef name);
+
 /// The parameters that match any of the comma-separated `globs`. Throws if one
 /// of those matches none.
 SmallVector<WeightOp> findParameters(mlir::func::FuncOp model, StringRef globs);

@@ -95,6 +95,11 @@ SmallVector<size_t> Splitter::findStageEnds(size_t begin, int64_t stageBytes) {
     auto type = llvm::cast<mlir::ShapedType>(
         model.getArgAttrOfType<mlir::TypeAttr>(port.getArgNumber(), tensorAttr)
             .getValue());
+    // The gradient of an input may be read again, and is no later stage's
+    // input.
+    lives[port].lastWrite = lives[port].last;
+    if (!type.hasStaticShape())
+      continue;
     int64_t bytes = type.getNumElements() * type.getElementTypeBitWidth() / 8;
     finished[lives[port].lastWrite] += bytes;
     total += bytes;

@@ -22,13 +22,13 @@ namespace {
 struct Wanted {
   SmallVector<RoutedUnit, 2> kinds;
   SmallVector<Capacity, 2> capacities;
+  Keys keys;
 };
 
 struct Settings {
   Selection select;
   int64_t keepFirst, keepLast;
   Gate gate;
-  Keys keys;
   Router router;
   int64_t seed, blockCount;
   std::map<int64_t, Wanted> blocks;
@@ -97,15 +97,15 @@ static Value fromRows(Builder &b, Value rows, Value like,
 }
 
 static RouteOp route(const TransformerBlock &block, const Unit &unit,
-                     const RouterId &id, Capacity capacity,
+                     const RouterId &id, Capacity capacity, Keys keys,
                      const Settings &settings) {
   OpSet ops = getOpsBetween(block.input, unit.output);
-  OpSet dense = getDenseOps(block, unit, ops, settings.keys);
+  OpSet dense = getDenseOps(block, unit, ops, keys);
   TokenLayouts layouts(block, ops);
   for (Value value : {unit.base, unit.output})
     require(holdsRows(value, layouts.get(value), getDim(block.input, -1)),
             "its output is not laid out as its input is");
-  checkEscapes(block, unit, ops, dense, settings.keys);
+  checkEscapes(block, unit, ops, dense, keys);
 
   mlir::OpBuilder builder(unit.output.getDefiningOp());
   Builder b(builder, mlir::NameLoc::get(builder.getStringAttr(
@@ -129,7 +129,7 @@ static RouteOp route(const TransformerBlock &block, const Unit &unit,
     route.getEarlierMutable().assign(earlier);
   Value gates = buildGates(b, route, settings.gate);
 
-  RoutedClone clone(builder, layouts, route, settings.keys, dense);
+  RoutedClone clone(builder, layouts, route, keys, dense);
   Value before = b.cast(toRows(b, clone.get(unit.base)), element);
   Value updates = b.sub(toRows(b, clone.get(unit.output)), before);
   Value y = ScatterAddOp::create(builder, b.loc, base.getType(), updates, base,
@@ -142,9 +142,9 @@ static RouteOp route(const TransformerBlock &block, const Unit &unit,
 static void routeBlock(mlir::func::FuncOp model, TransformerBlock block,
                        int64_t number, const Wanted &wanted,
                        const Settings &settings) {
-  const auto &[kinds, capacities] = wanted;
+  const auto &[kinds, capacities, keys] = wanted;
   require(block.getRoutes().empty(), "it is routed already; use --mod-set");
-  if (settings.keys == Keys::All && kinds[0] != RoutedUnit::Mlp)
+  if (keys == Keys::All && kinds[0] != RoutedUnit::Mlp)
     splitProjections(block);
   SmallVector<Unit> units = findUnits(block, kinds);
   SmallVector<RouteOp> routes;
@@ -156,7 +156,7 @@ static void routeBlock(mlir::func::FuncOp model, TransformerBlock block,
                           : toText(number, ".", stringifyRoutedUnit(unit.kind));
     routes.push_back(route(block, unit,
                            {label, number, unit.kind, settings.seed}, capacity,
-                           settings));
+                           keys, settings));
     if (unit.output == block.output)
       block.output = routes.back().getScatter();
   }
@@ -212,8 +212,6 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
                       OptionText(keepFirst, paper ? "0" : "1").asInteger(0),
                       OptionText(keepLast, "0").asInteger(0),
                       OptionText(gate, paper ? "raw" : "one").asGate(),
-                      Keys(OptionText(keys, paper ? "routed" : "all")
-                               .asChoice({"routed", "all"})),
                       Router(OptionText(router, paper ? "linear" : "normed")
                                  .asChoice({"linear", "normed", "random"})),
                       OptionText(seed, "0").asInteger(0),
@@ -226,9 +224,13 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
         OptionText(capacity, paper ? "0.125" : "0.5")
             .asCapacities(llvm::map_to_vector(
                 units, [](const auto &kinds) { return kinds.size(); }));
+    SmallVector<size_t> keyChoices =
+        OptionText(keys, paper ? "routed" : "all")
+            .asChoices({"routed", "all"}, listed.size());
     const Capacity *next = capacities.begin();
-    for (auto [number, kinds] : llvm::zip(listed, units)) {
-      settings.blocks[number] = {kinds, {next, next + kinds.size()}};
+    for (auto [number, kinds, choice] : llvm::zip(listed, units, keyChoices)) {
+      settings.blocks[number] = {
+          kinds, {next, next + kinds.size()}, Keys(choice)};
       next += kinds.size();
     }
     return settings;
@@ -237,10 +239,10 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
   void run(mlir::func::FuncOp model) override {
     removeRedundancy(model);
     Settings settings = readOptions(model);
-    bool skipsKeys = settings.keys == Keys::Routed &&
-                     llvm::any_of(settings.blocks, [](const auto &block) {
-                       return block.second.kinds[0] != RoutedUnit::Mlp;
-                     });
+    bool skipsKeys = llvm::any_of(settings.blocks, [](const auto &block) {
+      return block.second.keys == Keys::Routed &&
+             block.second.kinds[0] != RoutedUnit::Mlp;
+    });
     if (skipsKeys && dropCache(model))
       mlir::emitWarning(getOperation().getLoc())
           << "dropped the inputs and outputs of the cache, which under "

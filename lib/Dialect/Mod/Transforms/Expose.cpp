@@ -1,5 +1,6 @@
 //===- Expose.cpp - Routing decisions as outputs --------------------------===//
 
+#include "Options.h"
 #include "mod/Dialect/Mod/Cache.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
@@ -14,16 +15,22 @@ using namespace mod::nn;
 
 namespace {
 struct Expose final : BranchPass<mod::impl::ExposePassBase<Expose>> {
+  using BranchPass::BranchPass;
+
   void runOnBranch(mlir::func::FuncOp model) override {
+    static constexpr StringRef kinds[] = {"rows", "scores", "logits", "output"};
+    auto wanted = llvm::map_to_vector(
+        OptionText(what, "rows,scores,logits,output").asChoices(kinds),
+        [](size_t i) { return kinds[i]; });
     llvm::StringSet<> names;
     for (unsigned i = 0; i < model.getNumResults(); ++i)
       names.insert(getOutputName(model, i));
 
     mlir::OpBuilder builder(model.front().getTerminator());
     for (RouteOp route : getRoutes(model)) {
-      auto expose = [&](StringRef what, mlir::Value value) {
-        std::string name = toText("mod.", what, ".", route.getLabel());
-        if (names.insert(name).second)
+      auto expose = [&](StringRef kind, mlir::Value value) {
+        std::string name = toText("mod.", kind, ".", route.getLabel());
+        if (llvm::is_contained(wanted, kind) && names.insert(name).second)
           addOutput(model, name, value);
       };
       Builder b(builder, route.getLoc());

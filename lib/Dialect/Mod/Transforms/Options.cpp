@@ -13,6 +13,23 @@ size_t OptionText::asChoice(ArrayRef<StringRef> words) const {
   return found - words.begin();
 }
 
+SmallVector<size_t> OptionText::asChoices(ArrayRef<StringRef> words) const {
+  SmallVector<size_t> choices;
+  for (StringRef word : llvm::split(text, ','))
+    choices.push_back(OptionText(name, word.trim()).asChoice(words));
+  return choices;
+}
+
+SmallVector<size_t> OptionText::asChoices(ArrayRef<StringRef> words,
+                                          size_t count) const {
+  SmallVector<size_t> choices = asChoices(words);
+  if (choices.size() == 1)
+    return SmallVector<size_t>(count, choices[0]);
+  if (choices.size() != count)
+    reject("expected one value or ", count, ", got ", choices.size());
+  return choices;
+}
+
 int64_t OptionText::asInteger(int64_t least) const {
   int32_t value = 0;
   if (!llvm::to_integer(text, value, 10) || value < least)
@@ -46,18 +63,13 @@ SmallVector<int64_t> OptionText::asBlocks(ArrayRef<int64_t> available) const {
 SmallVector<SmallVector<RoutedUnit, 2>>
 OptionText::asUnits(size_t count) const {
   SmallVector<SmallVector<RoutedUnit, 2>> units;
-  for (StringRef word : llvm::split(text, ',')) {
-    size_t choice = OptionText(name, word.trim())
-                        .asChoice({"block", "attention", "mlp", "both"});
-    if (word.trim() == "both")
+  for (size_t choice :
+       asChoices({"block", "attention", "mlp", "both"}, count)) {
+    if (choice > size_t(RoutedUnit::Mlp))
       units.push_back({RoutedUnit::Attention, RoutedUnit::Mlp});
     else
       units.push_back({RoutedUnit(choice)});
   }
-  if (units.size() == 1)
-    units.resize(count, units[0]);
-  if (units.size() != count)
-    reject("expected one value or ", count, ", got ", units.size());
   return units;
 }
 

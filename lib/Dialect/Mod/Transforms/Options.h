@@ -27,6 +27,10 @@ public:
     return Selection(asChoice({"topk", "threshold", "predictor"}));
   }
   Gate asGate() const { return Gate(asChoice({"raw", "sigmoid", "one"})); }
+  /// For each word of a list, its place in `words`.
+  SmallVector<size_t> asChoices(ArrayRef<StringRef> words) const;
+  /// The same for `count` blocks, which one word serves alike.
+  SmallVector<size_t> asChoices(ArrayRef<StringRef> words, size_t count) const;
   /// Some of `available`, in the order given.
   SmallVector<int64_t> asBlocks(ArrayRef<int64_t> available) const;
   /// The units to route in each of `count` blocks, in their order there.

@@ -2,10 +2,10 @@
 
 #include "Router.h"
 
+#include "NewWeights.h"
 #include "RoutedClone.h"
 
 #include <numbers>
-#include <random>
 
 using namespace mod;
 using namespace mod::nn;
@@ -20,23 +20,6 @@ static std::mt19937_64 makeEngine(const RouterId &id, bool isPredictor) {
     words.append({int64_t(id.unit), isPredictor});
   std::seed_seq seeds(words.begin(), words.end());
   return std::mt19937_64(seeds);
-}
-
-/// N(0, 1/shape[0]), by Box and Muller: the standard's distributions differ
-/// from one library to the next, though its engines do not.
-static HostTensor drawWeights(std::mt19937_64 &engine,
-                              ArrayRef<int64_t> shape) {
-  auto uniform = [&] { return (double(engine() >> 11) + 0.5) * 0x1p-53; };
-  std::string bytes(HostTensor::getByteSize(DType::F32, shape), 0);
-  for (size_t i = 0; i < bytes.size(); i += sizeof(float)) {
-    double radius = std::sqrt(-2 * std::log(uniform()) / double(shape[0]));
-    storeFloat(DType::F32, &bytes[i], radius * std::cos(twoPi * uniform()));
-  }
-  return {DType::F32, shape, std::move(bytes)};
-}
-
-static HostTensor makeZeros(int64_t count) {
-  return {DType::F32, count, std::string(count * sizeof(float), 0)};
 }
 
 static int64_t getWidth(Value x) {
@@ -83,9 +66,7 @@ Value mod::buildScores(Builder &b, Value x, Router router, const RouterId &id) {
   return b.add(b.squeeze(scores, 2), bias);
 }
 
-/// The tokens that a route's router reads, and what it divides them by, if
-/// anything. A random router reads none, so its unit's stream stands in.
-static std::pair<Value, Value> findRouterInput(RouteOp route) {
+std::pair<Value, Value> mod::findRouterInput(RouteOp route) {
   Value x = route.getScores(), rms;
   while (llvm::isa_and_present<MapOp, ReshapeOp>(x.getDefiningOp())) {
     if (MapOp quotient = getMap(x, Fn::Div))

@@ -20,6 +20,10 @@ struct RouterId {
 mlir::Value buildScores(nn::Builder &b, mlir::Value x, Router router,
                         const RouterId &id);
 
+/// The tokens that a route's router reads, and what it divides them by, if
+/// anything. A random router reads none, so its unit's stream stands in.
+std::pair<mlir::Value, mlir::Value> findRouterInput(RouteOp route);
+
 /// Sets what selects. Returns whether that took a new, untrained predictor.
 bool setSelection(RouteOp route, Selection select, int64_t seed = 0);
 void remarkOnNewPredictors(mlir::func::FuncOp model);

@@ -59,16 +59,19 @@ SmallVector<WeightOp> nn::parametersOf(mlir::func::FuncOp model) {
   });
 }
 
+bool nn::matchesGlob(StringRef glob, StringRef name) {
+  std::optional<llvm::GlobPattern> pattern =
+      llvm::expectedToOptional(llvm::GlobPattern::create(glob));
+  return name == glob || (pattern && pattern->match(name));
+}
+
 SmallVector<WeightOp> nn::findParameters(mlir::func::FuncOp model,
                                          StringRef globs) {
   SmallVector<WeightOp> all = parametersOf(model);
   llvm::DenseSet<Operation *> chosen;
   for (StringRef glob : llvm::split(globs, ',')) {
-    std::optional<llvm::GlobPattern> pattern =
-        llvm::expectedToOptional(llvm::GlobPattern::create(glob));
     auto matching = llvm::filter_to_vector(all, [&](WeightOp weight) {
-      return weight.getName() == glob ||
-             (pattern && pattern->match(weight.getName()));
+      return matchesGlob(glob, weight.getName());
     });
     require(!matching.empty(), "no parameter matches '", glob, "'");
     chosen.insert_range(matching);
