@@ -172,8 +172,8 @@ static runtime::Decoding describeDecoding(mlir::func::FuncOp model) {
   auto caches = model->getAttrOfType<mlir::DenseI64ArrayAttr>(nn::cachesAttr);
   if (!caches)
     return decoding;
-  for (int64_t i = 0; i + 1 < caches.size(); i += 2)
-    decoding.caches.push_back({caches[i], caches[i + 1]});
+  for (int64_t i = 0; i + 2 < caches.size(); i += 3)
+    decoding.caches.push_back({caches[i], caches[i + 1], caches[i + 2]});
   for (StringRef label : model->getAttrOfType<mlir::ArrayAttr>(nn::routersAttr)
                              .getAsValueRange<mlir::StringAttr>())
     decoding.routers.push_back(label.str());

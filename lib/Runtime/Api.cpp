@@ -14,6 +14,7 @@ struct mod_model : Model {
 struct mod_session : Session {
   using Session::Session;
   Decoder decoder{*this};
+  std::vector<float> controls;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -160,6 +161,18 @@ const int64_t *mod_session_taken(const mod_session *session, int32_t sequence,
   return taken.data();
 }
 
+mod_status mod_session_set_controls(mod_session *session,
+                                    const float *controls) {
+  return guard(session && controls, [&] {
+    const Entry &model = session->program.entries[0];
+    for (const Tensor &port : model.inputs)
+      if (int64_t count = countControls(model, port))
+        return session->controls.assign(controls, controls + count);
+    fail(MOD_INVALID_ARGUMENT,
+         "the model has no controls; use --mod-add-controls");
+  });
+}
+
 mod_status mod_session_generate(mod_session *session,
                                 const int64_t *const *prompts,
                                 const size_t *lengths, size_t count,
@@ -172,7 +185,7 @@ mod_status mod_session_generate(mod_session *session,
     spans.reserve(count);
     for (size_t i = 0; i < count; ++i)
       spans.emplace_back(prompts[i], lengths[i]);
-    generate(session->decoder, spans, *sampling,
+    generate(session->decoder, spans, *sampling, session->controls,
              [&](int32_t sequence, int64_t token) {
                return handler(context, sequence, token) == 0;
              });

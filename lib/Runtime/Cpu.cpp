@@ -4,6 +4,7 @@
 #include "ThreadPool.h"
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <cpuid.h>
 
@@ -14,7 +15,7 @@ class CpuExecutor final : public Executor {
 public:
   CpuExecutor(const Model &model, int threads) : model(model), pool(threads) {}
   uint64_t run(const Run &run) override;
-  std::unique_ptr<Storage> allocate(size_t bytes, const Storage *old,
+  std::unique_ptr<Storage> allocate(size_t bytes, uint64_t from,
                                     size_t kept) override;
   size_t getWorkspaceBytes() const override {
     return workspace.size() + scratch.size();
@@ -121,15 +122,14 @@ uint64_t CpuExecutor::run(const Run &run) {
   return status;
 }
 
-std::unique_ptr<Storage> CpuExecutor::allocate(size_t bytes, const Storage *old,
+std::unique_ptr<Storage> CpuExecutor::allocate(size_t bytes, uint64_t from,
                                                size_t kept) {
   using Piece = CpuStorage::Piece;
   auto storage = std::make_unique<CpuStorage>();
   storage->pieces = std::make_unique_for_overwrite<Piece[]>(
       (bytes + sizeof(Piece) - 1) / sizeof(Piece));
   if (kept)
-    std::memcpy(storage->pieces.get(),
-                static_cast<const CpuStorage *>(old)->pieces.get(), kept);
+    std::memcpy(storage->pieces.get(), std::bit_cast<const void *>(from), kept);
   return storage;
 }
 

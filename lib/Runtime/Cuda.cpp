@@ -64,7 +64,7 @@ public:
   uint64_t run(const Run &run) override;
   void setStream(void *next) override;
   uint64_t synchronize() override;
-  std::unique_ptr<Storage> allocate(size_t bytes, const Storage *old,
+  std::unique_ptr<Storage> allocate(size_t bytes, uint64_t from,
                                     size_t kept) override;
   size_t getWorkspaceBytes() const override { return workspace.size(); }
 
@@ -422,13 +422,13 @@ void GpuExecutor::setStream(void *next) {
   stream = static_cast<CUstream_st *>(next);
 }
 
-std::unique_ptr<Storage> GpuExecutor::allocate(size_t bytes, const Storage *old,
+std::unique_ptr<Storage> GpuExecutor::allocate(size_t bytes, uint64_t from,
                                                size_t kept) {
   Scope scope(gpu.context);
   auto storage = std::make_unique<GpuStorage>(gpu.context);
   storage->buffer.reserve(bytes, "cache");
   if (kept) {
-    driver.copyOnDevice(storage->getAddress(), old->getAddress(), kept, stream);
+    driver.copyOnDevice(storage->getAddress(), from, kept, stream);
     driver.synchronizeStream(stream);
   }
   return storage;

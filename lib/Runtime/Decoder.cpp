@@ -10,6 +10,8 @@ using namespace mod::runtime;
 
 /// Sizes change only this often, so that a GPU can replay its steps in between.
 static constexpr int64_t totalGranule = 64;
+/// A window's cache keeps so many tokens more than a query sees, for rewinding.
+static constexpr int64_t rewindable = 16;
 /// The ports after the model's own inputs.
 enum OwnInput : uint8_t { New, Wanted, Places, Taken, Memory, OwnInputs };
 
@@ -50,7 +52,8 @@ size_t Decoder::getRowBytes(size_t cache) const {
 
 int64_t Decoder::countRows(const Sequence &sequence, size_t cache) const {
   int64_t router = program.decoding.caches[cache].router;
-  return router < 0 ? sequence.length : std::ssize(sequence.taken[router]);
+  return router < 0 ? sequence.length - sequence.caches[cache].dropped
+                    : std::ssize(sequence.taken[router]);
 }
 
 size_t Decoder::getCacheBytes() const {
@@ -64,20 +67,27 @@ size_t Decoder::getCacheBytes() const {
 /// Growing by a share of the size keeps the cost of copying constant per token.
 static int64_t addRoom(int64_t rows) { return rows + rows / 4 + 4; }
 
-void Decoder::resize(Sequence &sequence, size_t cache, int64_t capacity) {
+/// Leaves out the first `dropped` rows.
+void Decoder::resize(Sequence &sequence, size_t cache, int64_t capacity,
+                     int64_t dropped) {
   Cache &own = sequence.caches[cache];
   size_t bytes = getRowBytes(cache);
-  own.storage = session.executor->allocate(capacity * bytes, own.storage.get(),
-                                           countRows(sequence, cache) * bytes);
+  uint64_t from = own.storage ? own.storage->getAddress() + dropped * bytes : 0;
+  own.storage = session.executor->allocate(
+      capacity * bytes, from, (countRows(sequence, cache) - dropped) * bytes);
   own.capacity = capacity;
+  own.dropped += dropped;
 }
 
-/// Gives back the room that a router or a rewind has left unused.
+/// Gives back the room that a router, a window or a rewind has left unused. A
+/// window that is full moves on rather than grow.
 void Decoder::trim(Sequence &sequence) {
   for (size_t i = 0; i < sequence.caches.size(); ++i) {
-    int64_t capacity = addRoom(countRows(sequence, i));
-    if (sequence.caches[i].capacity > addRoom(capacity))
-      resize(sequence, i, capacity);
+    int64_t window = program.decoding.caches[i].window;
+    int64_t rows = countRows(sequence, i), room = sequence.caches[i].capacity;
+    int64_t kept = window ? std::min(rows, window - 1 + rewindable) : rows;
+    if (room > addRoom(addRoom(kept)) || (kept < rows && rows == room))
+      resize(sequence, i, addRoom(kept), rows - kept);
   }
 }
 
@@ -91,6 +101,14 @@ void Decoder::rewind(int32_t number, int64_t length) {
     return;
   }
   Sequence &sequence = sequences.at(number);
+  for (size_t i = 0; i < sequence.caches.size(); ++i) {
+    int64_t dropped = sequence.caches[i].dropped;
+    int64_t shortest = dropped + program.decoding.caches[i].window - 1;
+    if (dropped && length < shortest)
+      fail(MOD_INVALID_ARGUMENT, "cannot rewind sequence ", number, " to ",
+           length, " tokens: its window has moved on, and reaches back to ",
+           shortest);
+  }
   sequence.length = length;
   for (std::vector<int64_t> &positions : sequence.taken)
     positions.erase(std::ranges::lower_bound(positions, length),

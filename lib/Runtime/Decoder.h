@@ -37,6 +37,8 @@ private:
     std::unique_ptr<Storage> storage;
     /// In tokens.
     int64_t capacity = 0;
+    /// The tokens that a window has left behind, and that are gone.
+    int64_t dropped = 0;
   };
   struct Sequence {
     int64_t length = 0;
@@ -54,7 +56,8 @@ private:
   bool hasHistory(size_t input) const;
   size_t getRowBytes(size_t cache) const;
   int64_t countRows(const Sequence &sequence, size_t cache) const;
-  void resize(Sequence &sequence, size_t cache, int64_t capacity);
+  void resize(Sequence &sequence, size_t cache, int64_t capacity,
+              int64_t dropped = 0);
   void trim(Sequence &sequence);
 
   /// Returns how many tokens each sequence gets.

@@ -27,11 +27,21 @@ static void storeNumber(char *element, int64_t dtype, int64_t value) {
               getElementBytes(dtype));
 }
 
+int64_t mod::runtime::countControls(const Entry &model, const Tensor &port) {
+  auto getExtent = [&](size_t axis) {
+    const Size &size = model.sizes[port.shape[axis].size];
+    return size.op == Size::Constant ? size.a : 0;
+  };
+  bool areControls = port.name == "mod.controls" && port.dtype == MOD_F32 &&
+                     port.shape.size() == 2 && getExtent(1) == 2;
+  return areControls ? 2 * getExtent(0) : 0;
+}
+
 namespace {
 /// Feeds token ids to a language model, and supplies its other inputs.
 class Feeder {
 public:
-  explicit Feeder(Decoder &decoder);
+  Feeder(Decoder &decoder, std::span<const float> controls);
   /// Shares `tokens` equally among `sequences`.
   void feed(std::span<const int32_t> sequences,
             std::span<const int64_t> tokens);
@@ -39,7 +49,7 @@ public:
   std::span<const float> getLogits(size_t row);
 
 private:
-  enum Role : uint8_t { Token, One, Position, Zero };
+  enum Role : uint8_t { Token, One, Position, Zero, Controls };
   struct Buffer {
     std::vector<int64_t> shape;
     std::vector<char> bytes;
@@ -64,8 +74,18 @@ mod_tensor Feeder::Buffer::resize(const Tensor &port) {
           shape.data(), MOD_HOST};
 }
 
-Feeder::Feeder(Decoder &decoder) : decoder(decoder), model(decoder.getModel()) {
+Feeder::Feeder(Decoder &decoder, std::span<const float> controls)
+    : decoder(decoder), model(decoder.getModel()) {
   for (const Tensor &port : model.inputs) {
+    Buffer &input = inputs.emplace_back();
+    if (int64_t count = countControls(model, port)) {
+      roles.push_back(Controls);
+      input.shape = {count / 2, 2};
+      auto *values = static_cast<float *>(input.resize(port).data);
+      for (int64_t i = 0; i < count; ++i)
+        values[i] = controls.empty() ? float(i % 2 == 0) : controls[i];
+      continue;
+    }
     auto mentions = [&](const char *word) {
       return port.name.find(word) != std::string::npos;
     };
@@ -81,7 +101,6 @@ Feeder::Feeder(Decoder &decoder) : decoder(decoder), model(decoder.getModel()) {
            port.name, "'; append to the sequences yourself");
     roles.push_back(role);
   }
-  inputs.resize(roles.size());
   for (const Tensor &port : model.outputs) {
     Buffer &output = outputs.emplace_back(Buffer{{0, 1}});
     for (const NamedSize &dim : std::span(port.shape).subspan(2))
@@ -105,9 +124,10 @@ void Feeder::feed(std::span<const int32_t> sequences,
   views.clear();
   for (size_t i = 0; i < roles.size(); ++i) {
     int64_t dtype = model.inputs[i].dtype;
-    inputs[i].shape = {batch, length};
+    if (roles[i] != Controls)
+      inputs[i].shape = {batch, length};
     views.push_back(inputs[i].resize(model.inputs[i]));
-    for (int64_t t = 0; t < batch * length; ++t) {
+    for (int64_t t = 0; roles[i] != Controls && t < batch * length; ++t) {
       int64_t byRole[] = {tokens[t], 1,
                           decoder.getLength(sequences[t / length]) + t % length,
                           0};
@@ -139,9 +159,9 @@ std::span<const float> Feeder::getLogits(size_t row) {
 
 void mod::runtime::generate(
     Decoder &decoder, const std::vector<std::span<const int64_t>> &prompts,
-    const mod_sampling &sampling,
+    const mod_sampling &sampling, std::span<const float> controls,
     const std::function<bool(int32_t, int64_t)> &take) {
-  Feeder feeder(decoder);
+  Feeder feeder(decoder, controls);
   std::vector<Sampler> samplers;
   for (std::span<const int64_t> prompt : prompts) {
     if (prompt.empty() || !prompt.data())

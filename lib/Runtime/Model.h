@@ -42,8 +42,9 @@ public:
       fail(MOD_INVALID_ARGUMENT, "a library for the CPU takes no stream");
   }
   virtual size_t getWorkspaceBytes() const = 0;
-  /// New memory that begins with `kept` bytes of `old`, which may then go.
-  virtual std::unique_ptr<Storage> allocate(size_t bytes, const Storage *old,
+  /// New memory that begins with `kept` bytes from the address `from`, which
+  /// may then go.
+  virtual std::unique_ptr<Storage> allocate(size_t bytes, uint64_t from,
                                             size_t kept) = 0;
 };
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _dlpack
+from ._controls import CONTROLS, Control, make_controls
 from ._device import DeviceArray
 from ._session import DTYPE_NAMES, Launch, Port, Session, Tensor, as_array
 from ._tools import Error
@@ -42,6 +43,7 @@ class Runner(Session):
     """Runs whole sequences."""
 
     _is_busy = False
+    _controls: NDArray[np.float32] | None = None
 
     def __call__(self, /, **inputs: Input) -> dict[str, Any]:
         """Runs the model, without holding the GIL, and returns its outputs by name.
@@ -56,6 +58,22 @@ class Runner(Session):
         with self._hold(), self._profiling():
             self._run(inputs)
             return self._read_profile()
+
+    def set_controls(self, capacity: Control = 1, threshold: Control = 0) -> None:
+        """Sets the input `mod.controls` of the calls that do not give it.
+
+        Top-k takes the lower of `capacity` and its own. A causal router selects the tokens above `threshold`.
+        """
+        with self._hold():
+            controls = make_controls(self._get_controls_port(), capacity, threshold)
+            self._check(self._api.mod_session_set_controls(self._session, ctypes.c_void_p(controls.ctypes.data)))
+            self._controls = controls
+
+    def _get_controls_port(self) -> Port:
+        for port in self._inputs:
+            if port.name == CONTROLS:
+                return port
+        raise Error("the model has no controls; compile it with controls=True, or use --mod-add-controls")
 
     @contextmanager
     def _profiling(self) -> Iterator[None]:
@@ -79,6 +97,10 @@ class Runner(Session):
 
     def _read_inputs(self, given: Mapping[str, Input]) -> list[Any]:
         names = [port.name for port in self._inputs]
+        if CONTROLS in names and CONTROLS not in given:
+            if self._controls is None:
+                self._controls = make_controls(self._get_controls_port(), 1, 0)
+            given = {**given, CONTROLS: self._controls}
         if set(given) != set(names):
             raise Error(f"expected the inputs {names}, got {list(given)}")
         return [self._read_input(port, given[port.name]) for port in self._inputs]

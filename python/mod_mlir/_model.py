@@ -215,7 +215,13 @@ def compile(
     cpu: str | None = None,
     precision: str | None = None,
     decode: bool = False,
+    controls: bool = False,
     threads: int = 0,
 ) -> Model:
-    """Compiles an .onnx or .mlir file with these flags of mod-compile, unless the cache has it, and loads it."""
-    return Model(compile_to_cache(source, target=target, cpu=cpu, precision=precision, decode=decode), threads)
+    """Compiles an .onnx or .mlir file with these flags of mod-compile, unless the cache has it, and loads it.
+
+    `controls` runs `--mod-add-controls` first, for `Model.set_controls`.
+    """
+    passes = "mod-add-controls" if controls else None
+    path = compile_to_cache(source, target=target, cpu=cpu, precision=precision, decode=decode, passes=passes)
+    return Model(path, threads)

@@ -42,6 +42,8 @@ def run_tool(name: str, *arguments: PathLike, cwd: PathLike | None = None) -> st
 
 
 def spell(value: Option) -> str:
+    if isinstance(value, bool):
+        return str(int(value))
     return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)
 
 
@@ -56,6 +58,11 @@ def convert(source: PathLike, target: PathLike, **options: Option) -> None:
     The new routers are untrained.
     """
     run_tool("mod-opt", source, f"--mod-convert={spell_options(options)}", "-o", target)
+
+
+def add_experts(source: PathLike, target: PathLike, **options: Option) -> None:
+    """Runs `mod-opt --mod-add-experts`, likewise: `experts=4, no_op=True`."""
+    run_tool("mod-opt", source, f"--mod-add-experts={spell_options(options)}", "-o", target)
 
 
 def compile_to_cache(source: PathLike, **flags: str | bool | None) -> Path:

@@ -91,7 +91,9 @@ struct Decoding {
   struct Cache {
     /// The elements for a token, and the router that picks them, or -1.
     int64_t width, router;
-    auto fields() { return std::tie(width, router); }
+    /// How many of the last tokens a query sees, its own included; 0 is all.
+    int64_t window;
+    auto fields() { return std::tie(width, router, window); }
   };
   /// Empty if the library does not decode.
   std::vector<Cache> caches;
@@ -154,7 +156,7 @@ struct GpuKernel {
 /// What mod_get_program returns. A process that links several libraries runs
 /// them all on the first one's runtime, so that checks the version of the rest.
 struct Library {
-  static constexpr int64_t currentVersion = 3;
+  static constexpr int64_t currentVersion = 4;
   int64_t version;
   /// A serialised Program.
   const char *program;

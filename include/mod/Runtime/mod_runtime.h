@@ -151,7 +151,8 @@ MOD_API mod_status mod_session_append(mod_session *session,
                                       const int32_t *sequences,
                                       const mod_tensor *inputs,
                                       const mod_tensor *outputs);
-/* Forgets all but the first `length` tokens of a sequence. */
+/* Forgets all but the first `length` tokens of a sequence. Under a window of
+ * keys, that is sure to work for the last 16 tokens that it was fed. */
 MOD_API mod_status mod_session_rewind(mod_session *session, int32_t sequence,
                                       int64_t length);
 /* Forgets every sequence, and frees the caches. */
@@ -187,6 +188,11 @@ typedef struct mod_sampling {
 /* Takes each token as it is chosen. Returns 0, or else ends that sequence. */
 typedef int32_t (*mod_token_handler)(void *context, int32_t sequence,
                                      int64_t token);
+
+/* The input "mod.controls" that generating supplies, if the model has it: a
+ * capacity and a threshold for each of its rows. At first they are 1 and 0. */
+MOD_API mod_status mod_session_set_controls(mod_session *session,
+                                            const float *controls);
 
 /* Resets the session, and continues `count` prompts of any lengths, each from
  * position 0. The model's first output must be its logits. A sequence's last

@@ -61,7 +61,7 @@ struct Select final : Kernel {
     // Select every rank above the bar, and the first few that equal it.
     Val bar = e.integer(rankOfZero), ties = zero;
     if (op.getSelect() == Selection::TopK) {
-      Val k = getTopKCount(op, real, first);
+      Val k = getTopKCount(op, f, batch, real, first);
       bar = e.loop(0, rankBits, 1, zero, [&](Val i, Vals known) -> Vals {
         Val higher = known[0] | (1 << (rankBits - 1 - i));
         return {

@@ -4,6 +4,7 @@
 #define MOD_LIB_CODEGEN_COMMON_SELECTION_H
 
 #include "Emitter.h"
+#include "mod/Dialect/Mod/ModOps.h"
 
 namespace mod::codegen {
 
@@ -32,8 +33,12 @@ Val getKeptFirst(kernel::SelectOp op, auto &f, Val batch) {
 }
 
 /// How many of `real` tokens top-k selects.
-inline Val getTopKCount(kernel::SelectOp op, Val real, Val keptFirst) {
+Val getTopKCount(kernel::SelectOp op, auto &f, Val batch, Val real,
+                 Val keptFirst) {
   Val share = real * op.getNumerator() / op.getDenominator();
+  if (!op.getCapacity().empty())
+    share = minimum(share,
+                    real * f.run(op.getCapacity(), {batch})[0] / capacitySteps);
   Val kept = keptFirst + op.getKeepLast();
   return minimum(real, maximum(share, maximum(kept, 1)));
 }

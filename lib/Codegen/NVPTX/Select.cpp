@@ -162,7 +162,7 @@ void Select::emit() {
   Bar bar{e.integer(rankOfZero), b.index(0)};
   if (isTopK) {
     Vals found = e.when(real > 0, {bar.rank, bar.ties}, [&]() -> Vals {
-      Bar topK = findBar(narrow(getTopKCount(op, real, first)));
+      Bar topK = findBar(narrow(getTopKCount(op, b, batch, real, first)));
       return {topK.rank, topK.ties};
     });
     bar = {found[0], found[1]};

@@ -208,11 +208,15 @@ Name GraphWriter::write(RouteOp op) {
                        ? names[op.getReal()]
                        : getOnes(getShape(op.getScores()), DType::Bool));
   inputs.push_back(op.getEarlier() ? names[op.getEarlier()] : w.list(0));
+  if (op.getControls())
+    inputs.push_back(names[op.getControls()]);
   if (op.getLogits())
     inputs.push_back(names[op.getLogits()]);
   Capacity capacity = Capacity::parse(op.getCapacity());
   onnx::NodeProto &node =
-      call(functions[int(op.getSelect())], inputs,
+      call(toText(functions[int(op.getSelect())],
+                  op.getControls() ? "Controlled" : ""),
+           inputs,
            {{"block", op.getBlock()},
             {"capacity_numerator", capacity.numerator},
             {"capacity_denominator", capacity.denominator},
@@ -220,6 +224,10 @@ Name GraphWriter::write(RouteOp op) {
             {"keep_last", op.getKeepLast()},
             {"unit", stringifyRoutedUnit(op.getUnit()).str().c_str()}},
            2);
+  if (op.getUnit() == RoutedUnit::Expert)
+    *node.add_attribute() = Attribute("expert", op.getExpert()).proto;
+  if (op.getUnit() == RoutedUnit::Keys)
+    *node.add_attribute() = Attribute("window", op.getWindow()).proto;
   names[op.getRows()] = node.output(0);
   names[op.getCounts()] = node.output(1);
   bindSymbols(op.getRows());

@@ -7,6 +7,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "NodeWriter.h"
+#include "mod/Dialect/Mod/ModOps.h"
 
 using namespace mod;
 using namespace mod::exporter;
@@ -44,11 +45,27 @@ static Name countTrue(FunctionWriter &w, const Name &flags) {
   return w("ReduceSum", {w.cast(flags, DType::I64), w.list(1)});
 }
 
+/// How many of `n` tokens the f32 `capacity` is.
+static Name takeShare(FunctionWriter &w, const Name &n, const Name &capacity) {
+  auto number = [&](double value) { return w.scalar(value, DType::F32); };
+  Name share = w("Where", {w("Greater", {capacity, number(0)}),
+                           w("Min", {capacity, number(1)}), number(0)});
+  Name steps =
+      w("Add", {w("Mul", {share, number(capacitySteps)}), number(0.5)});
+  return w("Div",
+           {w("Mul", {n, w.cast(steps, DType::I64)}), w.scalar(capacitySteps)});
+}
+
+/// `controls` may be empty.
 static Name selectTopK(FunctionWriter &w, const Name &scores, const Name &real,
-                       const Name &kept, const Name &length) {
+                       const Name &kept, const Name &length,
+                       const Name &controls) {
   Name n = countTrue(w, real);
   Name share = w("Div", {w("Mul", {n, w.option("capacity_numerator")}),
                          w.option("capacity_denominator")});
+  if (!controls.empty())
+    share = w("Min",
+              {share, takeShare(w, n, w("Gather", {controls, w.scalar(0)}))});
   Name k = w("Min", {n, w("Max", {share, countTrue(w, kept), w.scalar(1)})});
 
   // Doubles leave room to rank kept tokens above inf, and NaN and padding below
@@ -76,16 +93,19 @@ static Name selectKept(FunctionWriter &w, const Name &real) {
 static void writeRoute(FunctionWriter &w, StringRef name) {
   Name scores = w.input("scores"), real = w.input("real"),
        length = w.dim(scores, 1);
-  w.declareOption("block");
-  w.declareOption("unit");
+  for (const char *label : {"block", "unit", "expert", "window"})
+    w.declareOption(label);
   Name kept = selectKept(w, real), selected;
+  Name controls = name.consume_back("Controlled") ? w.input("controls") : "";
   if (name == "RouteTopK") {
-    selected = selectTopK(w, scores, real, kept, length);
+    selected = selectTopK(w, scores, real, kept, length, controls);
   } else {
     w.declareOption("capacity_numerator");
     w.declareOption("capacity_denominator");
     Name logits = name == "RoutePredictor" ? w.input("logits") : scores;
-    Name positive = w("Greater", {logits, w.scalar(0, DType::F32)});
+    Name bar = controls.empty() ? w.scalar(0, DType::F32)
+                                : w("Gather", {controls, w.scalar(1)});
+    Name positive = w("Greater", {logits, bar});
     selected = w("Or", {kept, w("And", {real, positive})});
   }
   Name counts = w("Squeeze", {countTrue(w, selected), w.list(1)});

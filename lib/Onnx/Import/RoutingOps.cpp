@@ -18,7 +18,7 @@ static Value verified(mlir::Operation *op) {
   return op->getResult(0);
 }
 
-static Results importRoute(Node &n, Selection select) {
+static Results importRoute(Node &n, Selection select, bool isControlled) {
   Value scores = n.input(0), real = n.input(1);
   require(getRank(scores) == 2, "expected scores of rank 2");
   real = n.conform(real, getShape(scores));
@@ -30,25 +30,28 @@ static Results importRoute(Node &n, Selection select) {
       capacity, n.get<int64_t>("keep_first"), n.get<int64_t>("block"));
   route.setKeepLast(n.getInt("keep_last", 0));
   route.setUnit(
-      symbolizeRoutedUnit(n.getChoice("unit", {"block", "attention", "mlp"}))
+      symbolizeRoutedUnit(
+          n.getChoice("unit", {"block", "attention", "mlp", "keys", "expert"}))
           .value_or(RoutedUnit::Block));
+  route.setExpert(n.getInt("expert", 0));
+  route.setWindow(n.getInt("window", 0));
+  if (isControlled)
+    route.getControlsMutable().assign(n.input(3));
   if (Value earlier = n.optional(2); earlier && getSplat(earlier) != 0)
     route.getEarlierMutable().assign(earlier);
-  if (Value logits = n.optional(3))
+  if (Value logits = n.optional(3 + isControlled))
     route.getLogitsMutable().assign(logits);
   return {verified(route), route.getCounts()};
 }
 
 void importer::registerRoutingOps(Registry &ops) {
-  ops["mod.RouteTopK"] = [](Node &n) {
-    return importRoute(n, Selection::TopK);
-  };
-  ops["mod.RouteThreshold"] = [](Node &n) {
-    return importRoute(n, Selection::Threshold);
-  };
-  ops["mod.RoutePredictor"] = [](Node &n) {
-    return importRoute(n, Selection::Predictor);
-  };
+  for (auto [name, select] : {std::pair("mod.RouteTopK", Selection::TopK),
+                              {"mod.RouteThreshold", Selection::Threshold},
+                              {"mod.RoutePredictor", Selection::Predictor}})
+    for (bool isControlled : {false, true})
+      ops[toText(name, isControlled ? "Controlled" : "")] = [=](Node &n) {
+        return importRoute(n, select, isControlled);
+      };
   ops["mod.Gather"] = [](Node &n) {
     // A mask can get here before any node has tied its length to the tokens'.
     Value source = n.input(0);

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from onnxscript import ir
 from torch import Tensor, nn
 
 from .._tools import Error
@@ -82,6 +81,8 @@ def _restore_parameters(graph: Any, model: nn.Module) -> set[str]:
     The compiler would tie matrices that are equal, as those of a new model may be. Its library takes trained
     parameters as inputs, so these values are never used.
     """
+    from onnxscript import ir  # It takes seconds, and nothing else here needs it.
+
     first = {parameter: name for name, parameter in model.named_parameters()}
     parameters = dict(model.named_parameters(remove_duplicate=False))
     random, used = torch.Generator().manual_seed(0), set()

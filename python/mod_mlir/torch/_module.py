@@ -11,15 +11,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .._controls import CONTROLS, Control, make_controls
 from .._session import Launch
 from .._tools import CompilerWarning, Error, Option, PathLike, compile_to_cache, spell, spell_options
 from ._autograd import Differentiable
 from ._export import Example, export
 from ._kernels import Kernels
 from ._metrics import RouterMetrics
-from ._snapshot import ROUTERS, Snapshot
+from ._snapshot import EXPERTS, ROUTERS, Snapshot
 
-_SEED, _LOSS, _CONFUSION = "mod.seed", "mod.router_loss", "mod.confusion."
+_SEED, _LOSS, _CONFUSION, _FLOPS = "mod.seed", "mod.router_loss", "mod.confusion.", "mod.flops"
 
 
 def _bind(names: list[str], positional: Sequence[Tensor], named: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -59,8 +60,14 @@ class Module(nn.Module):  # type: ignore[misc]
     of `mod_mlir.convert`, if the model is still to be converted. `select` is what selects tokens in this module, and
     may change between calls; None is the model's own rule, which is also what `save` keeps. The blocks in `recompute`,
     or "all", run again in the backward pass rather than save their activations. `target` and `precision` are
-    mod-compile's flags. `threads` defaults to PyTorch's number.
+    mod-compile's flags. `threads` defaults to PyTorch's number. `experts` holds the options of `mod_mlir.add_experts`,
+    which comes before `routing`. With a `budget`, the module counts its FLOPs for `budget_loss`.
     """
+
+    capacity: Control | None = None
+    """Set this to lower the routers' capacities from the next call on. Only the first value needs compiling."""
+    threshold: Control | None = None
+    """The same, for what a causal router's logit must exceed."""
 
     def __init__(
         self,
@@ -68,7 +75,9 @@ class Module(nn.Module):  # type: ignore[misc]
         train: Sequence[str] = ("*",),
         *,
         routing: Mapping[str, Option] | None = None,
+        experts: Mapping[str, Option] | None = None,
         select: str | None = None,
+        budget: float | None = None,
         recompute: str | Sequence[int] = (),
         target: str | None = None,
         precision: str | None = None,
@@ -78,11 +87,11 @@ class Module(nn.Module):  # type: ignore[misc]
         globs = [train] if isinstance(train, str) else list(train)
         if not globs:
             raise Error("expected a glob in 'train'; mod_mlir.compile runs a model without training it")
-        self.select = select
-        self._snapshot = source if isinstance(source, Snapshot) else Snapshot(source, routing)
+        self.select, self.budget = select, budget
+        self._snapshot = source if isinstance(source, Snapshot) else Snapshot(source, routing, experts)
         self._target, self._threads = target, threads
         self._flags = {"train": spell(globs), "recompute": spell(recompute), "precision": precision}
-        self._libraries: dict[tuple[torch.device, str | None], Differentiable] = {}
+        self._libraries: dict[tuple[torch.device, str], Differentiable] = {}
         self._side_outputs: dict[str, Tensor] = {}
         self._launches: dict[str, list[Launch]] | None = None
         self._fixed: dict[str, _Fingerprint] = {}
@@ -109,14 +118,16 @@ class Module(nn.Module):  # type: ignore[misc]
             raise Error("from_torch trains the parameters that require a gradient, and takes no 'train'")
         with tempfile.TemporaryDirectory(prefix="mod-mlir-") as folder:
             used = export(model, example, Path(folder, "model.onnx"), dropout)
-            snapshot = Snapshot(Path(folder, "model.onnx"), options.pop("routing", None))
+            snapshot = Snapshot(Path(folder, "model.onnx"), options.pop("routing", None), options.pop("experts", None))
         known = list(snapshot.read(["*"]))
+        replaced = snapshot.find_replaced()
+        used -= replaced
         wanted = [name for name, each in model.named_parameters() if each.requires_grad and name in used]
-        trained = [name for name in known if name in wanted or name.startswith(ROUTERS)]
+        trained = [name for name in known if name in wanted or name.startswith((ROUTERS, EXPERTS))]
         if not trained:
             raise Error("the model has no parameter that requires a gradient, and no router")
         module = cls(snapshot, ["*"] if len(trained) == len(known) else trained, **options)
-        module._adopt(model, used)
+        module._adopt(model, used, replaced)
         if lost := [name for name in wanted if name not in known]:
             message = f"{', '.join(lost)} will stay fixed: the compiler takes scalars and masks for constants"
             warnings.warn(message, CompilerWarning, stacklevel=2)
@@ -130,12 +141,19 @@ class Module(nn.Module):  # type: ignore[misc]
         library = self._get_library(parameters[self._trained[0]].device)
         kernels = library.kernels
         names = [port.name for port in kernels.inference.inputs if port.name not in parameters]
-        inputs = _bind([name for name in names if name != _SEED], positional, inputs)
+        inputs = _bind([name for name in names if name not in (_SEED, CONTROLS)], positional, inputs)
+        for port in kernels.inference.inputs:
+            if port.name == CONTROLS:
+                capacity = 1 if self.capacity is None else self.capacity
+                controls = make_controls(port, capacity, 0 if self.threshold is None else self.threshold)
+                inputs[CONTROLS] = torch.from_numpy(controls).to(kernels.device)
         if _SEED in names:
             inputs[_SEED] = self._draw_seed(kernels.device)
         kernels.launches = self._launches
         outputs = library(inputs | parameters)
-        self._side_outputs = {name: each for name, each in outputs.items() if name.startswith((_LOSS, _CONFUSION))}
+        self._side_outputs = {
+            name: each for name, each in outputs.items() if name.startswith((_LOSS, _CONFUSION, _FLOPS))
+        }
         return {name: each for name, each in outputs.items() if name not in self._side_outputs}
 
     def router_loss(self) -> Tensor:
@@ -143,10 +161,23 @@ class Module(nn.Module):  # type: ignore[misc]
         self._check_routed()
         return self._side_outputs[_LOSS]
 
+    def flops(self) -> Tensor:
+        """The share of the blocks' dense FLOPs that the last call took. It has a gradient for causal routers."""
+        self._check_routed()
+        if _FLOPS not in self._side_outputs:
+            raise Error("the module counts its FLOPs only in calls during which it has a budget")
+        return self._side_outputs[_FLOPS]
+
+    def budget_loss(self) -> Tensor:
+        """How far `flops` is from the budget. Unlike `router_loss`, it leaves each block's share to be learned."""
+        if self.budget is None or not 0 < self.budget <= 1:
+            raise Error(f"expected a budget in (0, 1], got {self.budget}")
+        return (self.flops() - self.budget).square()
+
     def router_metrics(self) -> dict[str, RouterMetrics]:
         """How well each router's causal rule agreed with top-k in the last call. "3" is `mod.router.3`."""
         self._check_routed()
-        counts = {name: each for name, each in self._side_outputs.items() if name != _LOSS}
+        counts = {name: each for name, each in self._side_outputs.items() if name.startswith(_CONFUSION)}
         return {name.removeprefix(_CONFUSION): RouterMetrics(*each.tolist()) for name, each in counts.items()}
 
     def save(self, path: PathLike, **settings: Option) -> None:
@@ -177,20 +208,25 @@ class Module(nn.Module):  # type: ignore[misc]
         state: dict[str, Any] = super().__getstate__()
         return state | {"_libraries": {}, "_side_outputs": {}, "_launches": None}
 
+    def _list_passes(self) -> list[str]:
+        selection = f"{{select={self.select}}}" if self.select else ""
+        passes = [f"mod-set{selection}"] if selection else []
+        if (self.capacity is not None or self.threshold is not None) and not self._snapshot.has_controls:
+            passes.append("mod-add-controls")
+        if self.budget is not None:
+            passes.append("mod-count-flops")
+        return passes + ["mod-router-loss"] * self._snapshot.has_routers
+
     def _get_library(self, device: torch.device) -> Differentiable:
-        if (device, self.select) not in self._libraries:
+        passes = ",".join(self._list_passes())
+        if (device, passes) not in self._libraries:
             if device.type not in ("cpu", "cuda"):
                 raise Error(f"expected parameters on the CPU or a CUDA device, got {device}")
-            selection = f"{{select={self.select}}}" if self.select else ""
-            if self._snapshot.has_routers:
-                passes = f"mod-router-loss{selection}"
-            else:
-                passes = selection and f"mod-set{selection}"
             target = self._target or ("cpu" if device.type == "cpu" else "sm_80")
             path = compile_to_cache(self._snapshot.path, target=target, passes=passes, **self._flags)
             threads = torch.get_num_threads() if self._threads is None else self._threads
-            self._libraries[device, self.select] = Differentiable(Kernels(path, threads, device))
-        return self._libraries[device, self.select]
+            self._libraries[device, passes] = Differentiable(Kernels(path, threads, device))
+        return self._libraries[device, passes]
 
     def _draw_seed(self, device: torch.device) -> Tensor:
         """From PyTorch's generator, so that its seed and its saved state decide the dropout."""
@@ -211,9 +247,9 @@ class Module(nn.Module):  # type: ignore[misc]
                     f"'{name}' is compiled in; change or unfreeze it in the original, and call from_torch again"
                 )
 
-    def _adopt(self, model: nn.Module, used: set[str]) -> None:
-        """Lays the state out as `model` does, with its values."""
-        state = model.state_dict(keep_vars=True)
+    def _adopt(self, model: nn.Module, used: set[str], replaced: set[str]) -> None:
+        """Lays the state out as `model` does, with its values, but for what experts have `replaced`."""
+        state = {name: each for name, each in model.state_dict(keep_vars=True).items() if name not in replaced}
         routers = {name: self._get(name) for name in self._trained if name not in state}
         self._modules.clear()
         self._parameters.clear()

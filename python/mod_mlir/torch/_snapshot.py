@@ -12,22 +12,26 @@ from typing import NoReturn, Self
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from .._controls import CONTROLS
 from .._tools import Error, Option, PathLike, run_tool, spell_options
 
-ROUTERS = "mod.router."
+ROUTERS, EXPERTS = "mod.router.", "mod.expert."
 
 
 class Snapshot:
     """Training takes long, and the file that it began from may be replaced or gone by its end."""
 
-    def __init__(self, source: PathLike, routing: Mapping[str, Option] | None) -> None:
+    def __init__(
+        self, source: PathLike, routing: Mapping[str, Option] | None, experts: Mapping[str, Option] | None
+    ) -> None:
         source = Path(source)
         if not source.is_file():
             raise Error(f"cannot read {source}: no such file")
         self._folder = Path(tempfile.mkdtemp(prefix="mod-mlir-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.path = self._folder / "model.mlir"
-        passes = [] if routing is None else [f"--mod-convert={spell_options(routing)}"]
+        passes = [] if experts is None else [f"--mod-add-experts={spell_options(experts)}"]
+        passes += [] if routing is None else [f"--mod-convert={spell_options(routing)}"]
         # Locations are part of the cache's key, so they should not name the source's folder.
         run_tool("mod-opt", f"./{source.name}", *passes, "--emit-bytecode", "-o", self.path, cwd=source.parent)
         self._text = run_tool("mod-opt", self.path, "--mlir-print-debuginfo", "--mlir-print-local-scope")
@@ -42,6 +46,15 @@ class Snapshot:
     @property
     def has_routers(self) -> bool:
         return any(name.startswith(ROUTERS) for name in self._weights.values())
+
+    @property
+    def has_controls(self) -> bool:
+        return f'nn.name = "{CONTROLS}"' in self._text
+
+    def find_replaced(self) -> set[str]:
+        """The weights of which experts have copies, and that nothing else uses."""
+        names = set(self._weights.values())
+        return {name.split(".", 4)[4] for name in names if name.startswith(EXPERTS)} - names
 
     def find_shared_vectors(self) -> list[str]:
         """The scales and biases that belong to more than one norm. Routing may repeat a norm, but not move it."""

@@ -14,7 +14,7 @@
 
 // The mask keeps its formula over all tokens, and the head takes the wanted ones.
 // DENSE: (%arg0: tensor<?x?x8xf32, #nn.dims<B, S, 8>>, %arg1: tensor<?x?xi1, #nn.dims<B, "mod.total">>, %[[NEW:[^:]+]]: {{.+}} {nn.name = "mod.new"}
-// DENSE-SAME: nn.caches = array<i64: 16, -1>
+// DENSE-SAME: nn.caches = array<i64: 16, -1, 0>
 // DENSE: nn.map le {{.+}} -> tensor<1x1x?x?xi1, #nn.dims<1, 1, "mod.total", "mod.total">>
 // DENSE: nn.take_rows %{{.+}}, %[[NEW]]
 // DENSE: nn.append {{.+}} -> tensor<?x?x16xf32, #nn.dims<B, "mod.total", 16>>
@@ -23,7 +23,7 @@
 
 // ROUTED: tensor<0xbf16> {nn.name = "mod.memory"}
 // ROUTED-SAME: {nn.name = "mod.routes"}
-// ROUTED-SAME: nn.caches = array<i64: 16, 0>, nn.routers = ["0"]
+// ROUTED-SAME: nn.caches = array<i64: 16, 0, 0>, nn.routers = ["0"]
 // ROUTED: mod.route threshold {{.+}} earlier
 // ROUTED: nn.append {{.+}} (tensor<?x?x16xf32, #nn.dims<B, k0, 16>>,
 

@@ -271,17 +271,19 @@ def Kernel_SelectOp : Kernel_Op<"select"> {
   let description = [{
     `token(batch, position)` gives a score and whether the token is real. A
     sequence has `slots` rows; those past its count are set to 0.
-    `earlier(batch)`, if present, gives the real tokens in a cache.
+    `earlier(batch)`, if present, gives the real tokens in a cache, and
+    `capacity(batch)` a second capacity, in millionths.
   }];
   let arguments = (ins Mod_Selection:$select, I64:$batches, I64:$tokens,
                        I64:$slots, Kernel_Buffer:$rows, Kernel_Buffer:$counts,
                        NN_Int:$numerator, NN_Int:$denominator, NN_Int:$keep_first,
                        DefaultValuedAttr<NN_Int, "0">:$keep_last);
-  let regions = (region SizedRegion<1>:$token, MaxSizedRegion<1>:$earlier);
+  let regions = (region SizedRegion<1>:$token, MaxSizedRegion<1>:$earlier,
+                        MaxSizedRegion<1>:$capacity);
   let assemblyFormat = [{
     $select `[` $batches `,` $tokens `,` $slots `]` `into` $rows `,` $counts `:`
     type($rows) `,` type($counts) attr-dict-with-keyword `token` $token
-    (`earlier` $earlier^)?
+    (`earlier` $earlier^)? (`capacity` $capacity^)?
   }];
 }
 

@@ -17,7 +17,9 @@ def Mod_Dialect : Dialect {
 
     A route's rows have shape B x K, where K is a symbol that the route defines:
     a bound on its counts. The *slots* of a sequence past its count are
-    undefined in every tensor with a K axis, and are never computed.
+    undefined in every tensor with a K axis, and are never computed. An
+    attention's keys may number n + K, and then end with the slots. A route may
+    select among the slots of another, whose unused ones are not real to it.
 
     Tokens always lie on axis 1. Another layout costs nothing, because fusion
     absorbs transposes. There is no op for the gate or the scores, since `nn`
@@ -47,7 +49,9 @@ def Mod_Selection : I32EnumAttr<"Selection", "a way to select tokens", [
 def Mod_RoutedUnit : I32EnumAttr<"RoutedUnit", "what a route's tokens take", [
     I32EnumAttrCase<"Block", 0, "block">,
     I32EnumAttrCase<"Attention", 1, "attention">,
-    I32EnumAttrCase<"Mlp", 2, "mlp">]> {
+    I32EnumAttrCase<"Mlp", 2, "mlp">,
+    I32EnumAttrCase<"Keys", 3, "keys">,
+    I32EnumAttrCase<"Expert", 4, "expert">]> {
   let cppNamespace = "::mod";
 }
 

@@ -16,6 +16,11 @@ namespace mod {
 /// The names of routers' parameters begin with this.
 inline constexpr llvm::StringLiteral routerPrefix = "mod.router.";
 
+/// The input that holds each depth router's capacity and threshold.
+inline constexpr llvm::StringLiteral controlsName = "mod.controls";
+/// A capacity that comes with a run is rounded to a multiple of 1 / this.
+inline constexpr int64_t capacitySteps = 1'000'000;
+
 /// A share of the tokens, held exactly: 0.29 of 100 is 29.
 struct Capacity {
   /// Reads a decimal or a fraction. Throws unless it lies in (0, 1].
@@ -36,11 +41,10 @@ RouteOp createRoute(mlir::OpBuilder &builder, mlir::Location loc,
 void checkSlotsStayApart(mlir::func::FuncOp model,
                          bool (*stopsAtCounts)(mlir::Operation *) = nullptr);
 
-/// Leaves routes without logits: a predictor becomes a threshold on them, and
-/// any other route forgets them.
-void resolvePredictors(mlir::func::FuncOp model);
+/// Leaves top-k routes, and thresholds of 0 without controls. None has logits.
+void simplifySelection(mlir::func::FuncOp model);
 
-/// The first route of each routed unit, in order. Throws if there is none.
+/// The first route of each router, in order. Throws if there is none.
 SmallVector<RouteOp> getRoutes(mlir::func::FuncOp model);
 
 } // namespace mod

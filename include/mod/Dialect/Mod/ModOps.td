@@ -29,7 +29,12 @@ def Mod_RouteOp : Mod_Op<"route", [AttrSizedOperandSegments]> {
     - `predictor` selects those whose logit is above 0. The other two carry
       `logits` along unread, so that a model keeps its predictors.
 
-    `block` and `unit` say what the tokens take, and select nothing.
+    `controls` are a capacity and a threshold that come with each run. Top-k
+    takes the lower capacity, with this one rounded to six decimals, and the
+    threshold takes the place of 0.
+
+    `block`, `unit` and `expert` say what the tokens take, and select nothing.
+    Nor does `window`: queries see so many recent tokens besides a route's `keys`.
 
     Constraints:
 
@@ -37,8 +42,10 @@ def Mod_RouteOp : Mod_Op<"route", [AttrSizedOperandSegments]> {
     - (C2) `rows` is B x K, where K is a symbol that B and S do not use.
     - (C3) `counts` and `earlier` have B elements.
     - (C4) `capacity` is a decimal or a fraction in (0, 1].
-    - (C5) `keep_first`, `keep_last` and `block` lie in [0, 2^31).
+    - (C5) `keep_first`, `keep_last`, `block`, `expert` and `window` lie in
+      [0, 2^31).
     - (C6) `predictor` has `logits`.
+    - (C7) `controls` has two elements.
 
     ```mlir
     %rows, %counts = mod.route topk %scores real %mask
@@ -47,15 +54,17 @@ def Mod_RouteOp : Mod_Op<"route", [AttrSizedOperandSegments]> {
   }];
   let arguments = (ins Mod_Selection:$select, NN_F32s:$scores,
                        Optional<NN_Bools>:$real, Optional<NN_I64s>:$earlier,
-                       Optional<NN_F32s>:$logits,
+                       Optional<NN_F32s>:$logits, Optional<NN_F32s>:$controls,
                        StrAttr:$capacity, NN_Int:$keep_first, NN_Int:$block,
                        DefaultValuedAttr<NN_Int, "0">:$keep_last,
                        DefaultValuedAttr<Mod_RoutedUnit,
-                                         "::mod::RoutedUnit::Block">:$unit);
+                                         "::mod::RoutedUnit::Block">:$unit,
+                       DefaultValuedAttr<NN_Int, "0">:$expert,
+                       DefaultValuedAttr<NN_Int, "0">:$window);
   let results = (outs NN_I64s:$rows, NN_I64s:$counts);
   let assemblyFormat = [{
     $select $scores (`real` $real^)? (`earlier` $earlier^)?
-    (`logits` $logits^)? (`unit` $unit^)? attr-dict `:`
+    (`logits` $logits^)? (`controls` $controls^)? (`unit` $unit^)? attr-dict `:`
     functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
@@ -65,9 +74,13 @@ def Mod_RouteOp : Mod_Op<"route", [AttrSizedOperandSegments]> {
     Dim getTopKCount(const Dim &n);
     /// The value of K that suffices for any scores.
     Dim getBound();
-    /// What follows `mod.router.` in its parameters' names: `3`, or `3.mlp` in
-    /// a block with two routers.
+    /// Whether its tokens take a block or a sublayer.
+    bool isDepth() { return getUnit() <= RoutedUnit::Mlp; }
+    /// Its router's name: `3`, or `3.mlp` in a block with two routed units, or
+    /// `3.keys`, or `3.expert0`.
     std::string getLabel();
+    /// The route among whose slots it selects, or null.
+    RouteOp getOuter();
     /// The op that adds its unit's updates to the stream, or null.
     ScatterAddOp getScatter();
   }];

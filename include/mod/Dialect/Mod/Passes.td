@@ -29,7 +29,10 @@ def ConvertPass : Mod_Pass<"mod-convert"> {
     they mean. See `test/Dialect/Mod/convert*.mlir`.
   }];
   let options = Mod_RouteOptions # [
-    Mod_Option<"keys", "keys", "Which tokens are keys: routed or all; one, or one per block">,
+    Mod_Option<"keys", "keys", "Which tokens are keys: routed, all or router; one, or one per block">,
+    Mod_Option<"keyCapacity", "key-capacity",
+               "The share of tokens that keys=router keeps: one, or one per block; 0.5 by default">,
+    Mod_Option<"window", "window", "How many recent tokens are keys besides those; 0 by default">,
     Mod_Option<"unit", "unit",
                "What is routed: block, attention, mlp or both; one, or one per block">,
     Mod_Option<"router", "router", "linear, normed or random">,
@@ -38,15 +41,53 @@ def ConvertPass : Mod_Pass<"mod-convert"> {
                "paper: blocks=odd capacity=0.125 select=topk keep-first=0 gate=raw keys=routed router=linear">];
 }
 
+def AddExpertsPass : Mod_Pass<"mod-add-experts"> {
+  let summary = "Turns dense MLPs into mixtures of experts that choose their tokens";
+  let description = [{
+    Each expert starts as a copy of the MLP, and has a route of its own. One
+    untrained router scores them all: an expert's score is the log-odds of its
+    share of a softmax, plus a bias, and its gate is the sigmoid of that. Add
+    experts before converting. See `test/Dialect/Mod/add-experts.mlir`.
+  }];
+  let options = [
+    Mod_Option<"blocks", "blocks", "A list such as 1,3, or odd, even or all, the default">,
+    Mod_Option<"experts", "experts", "How many each block gets; 8 by default">,
+    Mod_Option<"capacity", "capacity",
+               "Each expert's share of the tokens: one, or one per block; 1 / experts by default">,
+    Mod_Option<"noOp", "no-op", "1 lets the router also prefer an expert that does nothing">,
+    Mod_Option<"select", "select", "topk, or threshold or predictor, which are causal">,
+    Mod_Option<"seed", "seed", "Seeds the routers; 0 by default">];
+}
+
+def AddControlsPass : Mod_Pass<"mod-add-controls"> {
+  let summary = "Lets each run lower the capacities, and move the thresholds";
+  let description = [{
+    Adds the f32 input `mod.controls`, with a row for each routed block or
+    sublayer, in order: its capacity and its threshold. 1 and 0 change nothing.
+    See `test/Dialect/Mod/controls.mlir`.
+  }];
+}
+
+def CountFlopsPass : Mod_Pass<"mod-count-flops"> {
+  let summary = "Adds the share of the dense FLOPs that a batch took, for a loss";
+  let description = [{
+    The output `mod.flops` counts as `--mod-report` does, but from the real
+    tokens and those that were selected. For its gradient, a causal router
+    selects each token to the degree of the sigmoid of its logit.
+    See `test/Dialect/Mod/controls.mlir`.
+  }];
+}
+
 def SetPass : Mod_Pass<"mod-set"> {
   let summary = "Changes how a routed model selects and gates";
   let description = [{
     Applies to every routed block, unless `blocks` lists some. Options that are
     not given keep their values. `select=predictor` gives an untrained predictor
-    to a router that has none. See `test/Dialect/Mod/set.mlir`.
+    to a router that has none. Unless `unit` names them, the routers of keys and
+    experts take only `select`. See `test/Dialect/Mod/set.mlir`.
   }];
   let options = Mod_RouteOptions # [
-    Mod_Option<"unit", "unit", "Changes only the routes of this unit: block, attention or mlp">];
+    Mod_Option<"unit", "unit", "Changes only the routes of this unit: block, attention, mlp, keys or expert">];
 }
 
 def RouterLossPass : Mod_Pass<"mod-router-loss"> {

@@ -32,8 +32,9 @@ inline constexpr double hidingAddend = -9000;
 /// Attributes of a model's arguments and results, and of the model.
 inline constexpr llvm::StringLiteral nameAttr = "nn.name";
 inline constexpr llvm::StringLiteral assumeAttr = "nn.assume";
-/// A model's caches: for each, the elements in a row, and the number of the
-/// route that picks its tokens, or -1. And the label of each route.
+/// A model's caches: for each, the elements in a row; the number of the route
+/// that picks its tokens, or -1; and the window that it serves, or 0. And the
+/// label of each route.
 inline constexpr llvm::StringLiteral cachesAttr = "nn.caches";
 inline constexpr llvm::StringLiteral routersAttr = "nn.routers";
 /// Marks the arguments and results that `--mod-grad` adds for gradients.

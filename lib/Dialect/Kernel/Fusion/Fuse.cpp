@@ -112,7 +112,7 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
   }
 
   mlir::func::FuncOp fuse(mlir::func::FuncOp model) {
-    resolvePredictors(model);
+    simplifySelection(model);
     nn::removeRedundancy(model);
     checkSlotsStayApart(model, stopsAtCounts);
     bool narrows = operandType != "f32" && nn::hasGradients(model);

@@ -84,6 +84,11 @@ RouteOp Host::findRouteIn(const Dim &size) const {
   return found;
 }
 
+RouteOp Host::findRouteAtEnd(const Dim &size) const {
+  RouteOp route = findRouteIn(size);
+  return route && !findRouteIn(size - route.getSlots()) ? route : RouteOp();
+}
+
 nn::DimsAttr Host::getAttr(const Dim &size) const {
   return nn::DimsAttr::get(builder.getContext(), {resolve(size)});
 }

@@ -41,6 +41,8 @@ public:
   }
   /// A route whose K occurs in `size`, or null.
   RouteOp findRouteIn(const Dim &size) const;
+  /// The route whose slots end an axis of `size`, which is K or n + K; or null.
+  RouteOp findRouteAtEnd(const Dim &size) const;
   /// Whether `index` is in range for every input that the model accepts.
   bool isInRange(const Dim &index, const Dim &extent) const;
   /// Returns the status buffer, and the top bits of a code for this check.

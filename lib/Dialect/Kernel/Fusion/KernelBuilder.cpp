@@ -2,6 +2,7 @@
 
 #include "KernelBuilder.h"
 
+#include "Functions.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mod/Dialect/NN/Evaluate.h"
 
@@ -15,8 +16,9 @@ using nn::getShape;
 RouteOp KernelBuilder::findRoute(ArrayRef<Dim> shape) const {
   bool fillsOutput =
       group.isReturned && !llvm::isa<ScatterAddOp>(group.getRoot());
-  RouteOp route =
-      shape.size() > 1 && !fillsOutput ? host.findRoute(shape[1]) : RouteOp();
+  RouteOp route = shape.size() > 1 && !fillsOutput
+                      ? host.findRouteAtEnd(shape[1])
+                      : RouteOp();
   return route && getDim(route.getRows(), 0) == shape[0] ? route : RouteOp();
 }
 
@@ -54,7 +56,7 @@ void KernelBuilder::finish(Index index, Val element) {
 }
 
 void KernelBuilder::copyBase(Value base) {
-  buildCopy(host, base, buffers[0])
+  buildCopy(host, base, buffers[0], findRoute(getShape(base)))
       .setCopy(bool(host.findBuffer(skipReshapes(base))));
 }
 
@@ -91,6 +93,13 @@ void KernelBuilder::build(RouteOp op) {
   if (op.getEarlier())
     e.define(kernel.getEarlier(), shape[0],
              [&](Index i) -> Scalars { return {e.at(op.getEarlier(), i)}; });
+  if (op.getControls())
+    e.define(kernel.getCapacity(), shape[0], [&](const Index &) -> Scalars {
+      Val share = e.at(op.getControls(), Dim(0));
+      share = select(share > 0, minimum(share, 1), 0);
+      return {castScalar(share * capacitySteps + 0.5,
+                         host.getBuilder().getI64Type())};
+    });
 }
 
 void KernelBuilder::buildElementwise(Operation *op) {

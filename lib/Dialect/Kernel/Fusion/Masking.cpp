@@ -31,8 +31,8 @@ Val kernel::getAddend(Elements &e, ArrayRef<Value> masks, ArrayRef<Dim> index,
 /// How much of an axis of `size` a sequence uses. `lengths` may be null.
 static Val getLength(Host &host, Elements &e, const Dim &size, const Dim &batch,
                      Value lengths = {}) {
-  if (RouteOp route = host.findRoute(size))
-    lengths = route.getCounts();
+  if (RouteOp route = host.findRouteAtEnd(size))
+    return e.compute(size - route.getSlots()) + e.at(route.getCounts(), batch);
   return lengths ? e.at(lengths, batch) : e.compute(size);
 }
 
@@ -97,7 +97,7 @@ void Masking::define(Host &host, Elements &e, TileMaps &tileMaps) const {
     name += toText(term.getAsOpaquePointer());
   }
   varying.erase(varying.begin() + 1);
-  if (lengths || host.findRoute(varying[1]) || host.findRoute(varying[2]))
+  if (lengths || host.findRoute(varying[1]) || host.findRouteIn(varying[2]))
     varying[0] = extents[0];
   Value &map = tileMaps[name];
   if (!map && !shared.empty()) {

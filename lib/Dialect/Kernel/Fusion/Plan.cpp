@@ -179,7 +179,8 @@ static bool isWorthStoring(Operation *op, const Demand &demand) {
     return outlivesSource(gather, demand);
   // Its source spans every position, and so must not be what is stored.
   if (llvm::isa<TakeRowsOp>(op))
-    return isFloat(op->getResult(0)) && !demand.allMasks;
+    return isFloat(op->getResult(0)) && !demand.allMasks &&
+           !op->getOperand(0).getDefiningOp<AppendOp>();
   if (llvm::isa<ConcatOp>(op))
     return demand.anyProduct && demand.kernels.size() > 1;
   if (isReduction(op))

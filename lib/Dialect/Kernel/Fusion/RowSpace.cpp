@@ -39,7 +39,8 @@ Val RowSpace::getLimit(Elements &elements, const Dim &batch) const {
   if (!route)
     return elements.compute(rows);
   Index first = getIndex(batch, 0);
-  Val count = elements.at(route->getResult(1), first[0]);
+  Val count = elements.at(route->getResult(1), first[0]) +
+              elements.compute(shape[1] - nn::getDim(route->getResult(0), 1));
   if (batchAxes == 1)
     return count * elements.compute(floorDiv(rows, shape[1]));
   Val isUsed = elements.compute(first[1]) < count;
@@ -78,10 +79,11 @@ RowsOp kernel::buildMap(Host &host, Elements &elements, Shape shape,
       });
 }
 
-RowsOp kernel::buildCopy(Host &host, Value tensor, Value buffer) {
+RowsOp kernel::buildCopy(Host &host, Value tensor, Value buffer,
+                         RouteOp route) {
   Elements elements(host);
   Shape shape = getShape(tensor);
-  return buildMap(host, elements, shape, {}, [&](Index index) {
+  return buildMap(host, elements, shape, route, [&](Index index) {
     elements.store(elements.at(tensor, index), buffer, linearize(index, shape));
   });
 }

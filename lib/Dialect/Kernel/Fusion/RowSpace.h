@@ -7,8 +7,8 @@
 
 namespace mod::kernel {
 
-/// Rows of an index space, in batches. Where the space begins B x K, a batch is
-/// a sequence, and its rows stop at the route's count.
+/// Rows of an index space, in batches. Where the space begins B x (n + K), a
+/// batch is a sequence, and its rows stop at the route's count.
 struct RowSpace {
   /// `route` may be null.
   RowSpace(ArrayRef<Dim> shape, RouteOp route);
@@ -36,8 +36,10 @@ struct RowSpace {
 /// Appends a kernel that runs `body` on every index of `shape`.
 RowsOp buildMap(Host &host, Elements &elements, Shape shape, RouteOp route,
                 function_ref<void(Index)> body);
-/// Appends a kernel that writes all of `tensor` to `buffer`.
-RowsOp buildCopy(Host &host, mlir::Value tensor, mlir::Value buffer);
+/// Appends a kernel that writes `tensor` to `buffer`, but for the unused slots
+/// of `route`.
+RowsOp buildCopy(Host &host, mlir::Value tensor, mlir::Value buffer,
+                 RouteOp route = {});
 
 } // namespace mod::kernel
 

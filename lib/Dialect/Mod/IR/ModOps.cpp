@@ -83,11 +83,11 @@ RouteOp mod::createRoute(mlir::OpBuilder &builder, mlir::Location loc,
 
   Dim batch = getDim(scores, 0);
   mlir::Type i64 = builder.getI64Type();
-  return RouteOp::create(builder, loc,
-                         getTensorType({batch, Dim::symbol(name)}, i64),
-                         getTensorType(batch, i64), select, scores, real,
-                         /*earlier=*/Value(), /*logits=*/Value(),
-                         capacity.str(), keepFirst, block);
+  return RouteOp::create(
+      builder, loc, getTensorType({batch, Dim::symbol(name)}, i64),
+      getTensorType(batch, i64), select, scores, real,
+      /*earlier=*/Value(), /*logits=*/Value(), /*controls=*/Value(),
+      capacity.str(), keepFirst, block);
 }
 
 SmallVector<RouteOp> mod::getRoutes(mlir::func::FuncOp model) {
@@ -100,13 +100,20 @@ SmallVector<RouteOp> mod::getRoutes(mlir::func::FuncOp model) {
   return routes;
 }
 
-void mod::resolvePredictors(mlir::func::FuncOp model) {
+void mod::simplifySelection(mlir::func::FuncOp model) {
   for (RouteOp route : model.getOps<RouteOp>()) {
     if (route.getSelect() == Selection::Predictor) {
       route.getScoresMutable().set(route.getLogits());
       route.setSelect(Selection::Threshold);
     }
     route.getLogitsMutable().clear();
+    if (route.getSelect() == Selection::Threshold && route.getControls()) {
+      mlir::OpBuilder builder(route);
+      Builder b(builder, route.getLoc());
+      route.getScoresMutable().set(
+          b.sub(route.getScores(), b.slice(route.getControls(), 0, 1, 1)));
+      route.getControlsMutable().clear();
+    }
   }
 }
 
@@ -144,12 +151,23 @@ Dim RouteOp::getBound() {
 }
 
 std::string RouteOp::getLabel() {
+  if (getUnit() == RoutedUnit::Expert)
+    return toText(getBlock(), ".expert", getExpert());
   bool isAlone =
+      isDepth() &&
       llvm::none_of((*this)->getBlock()->getOps<RouteOp>(), [&](RouteOp other) {
-        return other.getBlock() == getBlock() && other.getUnit() != getUnit();
+        return other.isDepth() && other.getBlock() == getBlock() &&
+               other.getUnit() != getUnit();
       });
   return isAlone ? toText(getBlock())
                  : toText(getBlock(), ".", stringifyRoutedUnit(getUnit()));
+}
+
+RouteOp RouteOp::getOuter() {
+  for (RouteOp other : (*this)->getBlock()->getOps<RouteOp>())
+    if (other.getSlots() == getDim(getScores(), 1))
+      return other;
+  return {};
 }
 
 /// Scatters into a constant only mark the rows, or carry a gradient.
@@ -175,12 +193,17 @@ LogicalResult RouteOp::verify() {
   if (failed(verifyShape(*this, getReal(), shape, "real")) ||          // C1
       failed(verifyShape(*this, getLogits(), shape, "logits")) ||      // C1
       failed(verifyShape(*this, getEarlier(), shape[0], "earlier")) || // C3
-      failed(verifyShape(*this, getCounts(), shape[0], "counts")))     // C3
+      failed(verifyShape(*this, getCounts(), shape[0], "counts")) ||   // C3
+      failed(verifyShape(*this, getControls(), Dim(2), "controls")))   // C7
     return mlir::failure();
   for (int64_t number : {getKeepFirst(), getKeepLast(), getBlock()})
     if (number < 0 || number > INT32_MAX) // C5
       return emitOpError("expected keep_first, keep_last and block in "
                          "[0, 2^31), got ")
+             << number;
+  for (int64_t number : {getExpert(), getWindow()})
+    if (number < 0 || number > INT32_MAX) // C5
+      return emitOpError("expected expert and window in [0, 2^31), got ")
              << number;
   if (getSelect() == Selection::Predictor && !getLogits()) // C6
     return emitOpError("expected the logits of a predictor");

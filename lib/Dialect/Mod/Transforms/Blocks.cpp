@@ -38,13 +38,33 @@ OpSet mod::getOpsBetween(Value from, mlir::ValueRange to) {
   return ops;
 }
 
+bool mod::hasProduct(Value from, Value to) {
+  return llvm::any_of(getOpsBetween(from, to), llvm::IsaPred<MatMulOp>);
+}
+
 OpSet TransformerBlock::getOps() const { return getOpsBetween(input, output); }
+
+/// The scatter that defines `value`, if that is a routed unit's output.
+static ScatterAddOp findUnitScatter(Value value) {
+  auto scatter = value.getDefiningOp<ScatterAddOp>();
+  return scatter && scatter.getRoute().isDepth() ? scatter : ScatterAddOp();
+}
 
 SmallVector<RouteOp> TransformerBlock::getRoutes() const {
   SmallVector<RouteOp> routes;
   for (Operation *op : getOps())
-    if (auto scatter = llvm::dyn_cast<ScatterAddOp>(op))
+    if (ScatterAddOp scatter = findUnitScatter(op->getResult(0)))
       routes.push_back(scatter.getRoute());
+  return routes;
+}
+
+SmallVector<RouteOp> TransformerBlock::getRoutes(RoutedUnit unit) const {
+  SmallVector<RouteOp> routes;
+  for (Operation *op : getOps())
+    if (auto gather = llvm::dyn_cast<GatherOp>(op))
+      if (gather.getRoute().getUnit() == unit &&
+          !llvm::is_contained(routes, gather.getRoute()))
+        routes.push_back(gather.getRoute());
   return routes;
 }
 
@@ -146,7 +166,7 @@ static size_t countCutsAlone(Value input, ArrayRef<Value> cuts) {
         return true;
     return false;
   };
-  auto first = cuts[0].getDefiningOp<ScatterAddOp>();
+  ScatterAddOp first = findUnitScatter(cuts[0]);
   if (first && first.getRoute().getUnit() != RoutedUnit::Attention)
     return 1;
   // Without a second sublayer, a norm is the block's unless one came first.
@@ -155,7 +175,7 @@ static size_t countCutsAlone(Value input, ArrayRef<Value> cuts) {
       first ? endsWithNorm(first) : isNorm(1) && (isResidual(2) || !isPreNorm);
   size_t count = 1 + (isPostNorm && !first);
   for (bool attends = true; attends && isResidual(count);) {
-    if (cuts[count].getDefiningOp<ScatterAddOp>())
+    if (findUnitScatter(cuts[count]))
       return count + 1;
     attends = llvm::any_of(getOpsBetween(cuts[count - 1], cuts[count]),
                            llvm::IsaPred<AttentionOp>);
@@ -175,9 +195,7 @@ static Value findLastOutput(const TransformerBlock &block,
   if (cuts.empty())
     return {};
   bool isAlike = previous && previous->getRoutes().empty() &&
-                 llvm::none_of(cuts, [](Value cut) {
-                   return cut.getDefiningOp<ScatterAddOp>();
-                 });
+                 llvm::none_of(cuts, findUnitScatter);
   size_t count = isAlike ? findCuts(previous->input, previous->output).size()
                          : countCutsAlone(block.input, cuts);
   Value end = cuts[std::clamp<size_t>(count, 1, cuts.size()) - 1];

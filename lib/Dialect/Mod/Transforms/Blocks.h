@@ -20,6 +20,8 @@ struct TransformerBlock {
   OpSet getOps() const;
   /// One for each routed unit, in order.
   SmallVector<RouteOp> getRoutes() const;
+  /// Those of its keys or of its experts, in order.
+  SmallVector<RouteOp> getRoutes(RoutedUnit unit) const;
 };
 
 /// Finds blocks by dataflow alone. Throws if there are none.
@@ -27,6 +29,8 @@ SmallVector<TransformerBlock> findBlocks(mlir::func::FuncOp model);
 
 /// The ops on the paths from `from` to `to`, in order.
 OpSet getOpsBetween(mlir::Value from, mlir::ValueRange to);
+/// Whether a matrix product is among them.
+bool hasProduct(mlir::Value from, mlir::Value to);
 /// The values that every path from `from` to `to` goes through, in order, less
 /// those that are only views or casts.
 SmallVector<mlir::Value> findCuts(mlir::Value from, mlir::ValueRange to);

@@ -23,6 +23,7 @@ struct Wanted {
   SmallVector<RoutedUnit, 2> kinds;
   SmallVector<Capacity, 2> capacities;
   Keys keys;
+  Capacity keyCapacity;
 };
 
 struct Settings {
@@ -30,14 +31,14 @@ struct Settings {
   int64_t keepFirst, keepLast;
   Gate gate;
   Router router;
-  int64_t seed, blockCount;
+  int64_t seed, window, blockCount;
   std::map<int64_t, Wanted> blocks;
 };
 } // namespace
 
 /// The ops up to a unit's output that still run on every token.
 static OpSet getDenseOps(const TransformerBlock &block, const Unit &unit,
-                         const OpSet &ops, Keys keys) {
+                         const OpSet &ops, Keys keys, int64_t window) {
   SmallVector<Value> needed = {unit.base};
   if (unit.kind == RoutedUnit::Mlp)
     return getAncestors(needed);
@@ -46,8 +47,12 @@ static OpSet getDenseOps(const TransformerBlock &block, const Unit &unit,
                 keys == Keys::Routed ||
                 !ops.contains(op->getOperand(1).getDefiningOp()),
             describe(op), " needs the keys of skipped tokens; use keys=routed");
-  if (keys == Keys::All)
+  if (keys == Keys::All || (keys == Keys::Router && window))
     llvm::append_range(needed, block.attention->getOperands().slice(1, 2));
+  // Queries and keys with a router each still share their norm.
+  for (Value cut : findCuts(unit.input, block.attention->getOperands()))
+    if (keys == Keys::Router && !hasProduct(unit.input, cut))
+      needed.push_back(cut);
   // An MLP beside the attention can share its norm.
   for (Operation *op : block.getOps())
     for (Value operand : op->getOperands())
@@ -68,39 +73,18 @@ static void checkEscapes(const TransformerBlock &block, const Unit &unit,
     for (Operation *user : op->getUsers())
       require(ops.contains(user), "the result of ", describe(op),
               " is used outside it",
-              keys == Keys::Routed && ahead.contains(op) ? "; use keys=all"
-                                                         : "");
+              keys != Keys::All && ahead.contains(op) ? "; use keys=all" : "");
   }
 }
 
-/// `value` as B x S x D. A static batch of 1 leaves its own axis among each
-/// token's.
-static Value toRows(Builder &b, Value value) {
-  return b.reshapeAxes(value, 2, getRank(value), getDim(value, -1));
-}
-
-/// Whether a tensor holds nothing but one vector per token, on its last axis.
-static bool holdsRows(Value value, const TokenLayout &layout,
-                      const Dim &width) {
-  return !layout.isOn(getRank(value) - 1) && getDim(value, -1) == width &&
-         product(layout.getTokenShape(getShape(value))) == width;
-}
-
-/// The inverse of `toTokenMajor`, for a tensor `like` that holds rows.
-static Value fromRows(Builder &b, Value rows, Value like,
-                      const TokenLayout &layout) {
-  bool isTokenOuter = layout.token.axis == layout.batch.axis
-                          ? layout.token.stride != 1
-                          : layout.token.axis < layout.batch.axis;
-  return b.reshape(isTokenOuter ? b.swapAxes(rows, 0, 1) : rows,
-                   getShape(like));
-}
-
-static RouteOp route(const TransformerBlock &block, const Unit &unit,
-                     const RouterId &id, Capacity capacity, Keys keys,
-                     const Settings &settings) {
+/// Returns the unit's route, and then that of its keys if they have their own.
+static SmallVector<RouteOp> route(const TransformerBlock &block,
+                                  const Unit &unit, const RouterId &id,
+                                  Capacity capacity, const Wanted &wanted,
+                                  const Settings &settings) {
+  Keys keys = unit.kind == RoutedUnit::Mlp ? Keys::All : wanted.keys;
   OpSet ops = getOpsBetween(block.input, unit.output);
-  OpSet dense = getDenseOps(block, unit, ops, keys);
+  OpSet dense = getDenseOps(block, unit, ops, keys, settings.window);
   TokenLayouts layouts(block, ops);
   for (Value value : {unit.base, unit.output})
     require(holdsRows(value, layouts.get(value), getDim(block.input, -1)),
@@ -110,55 +94,70 @@ static RouteOp route(const TransformerBlock &block, const Unit &unit,
   mlir::OpBuilder builder(unit.output.getDefiningOp());
   Builder b(builder, mlir::NameLoc::get(builder.getStringAttr(
                          toText(routerPrefix, id.label))));
-  auto getRows = [&](Value value) {
-    return toRows(b,
-                  toTokenMajor(b, value, getShape(value), layouts.get(value)));
-  };
   mlir::Type element = getElement(unit.output);
-  Value x = getRows(unit.input);
-  Value base =
-      b.cast(unit.base == unit.input ? x : getRows(unit.base), element);
-  Value scores = buildScores(b, x, settings.router, id);
-  Value real = buildRealTokens(b, block.attention, getDim(x, 0));
-  Value earlier = buildEarlierTokens(b, block.attention, getDim(x, 0));
-  RouteOp route = createRoute(builder, b.loc, Selection::TopK, scores, real,
-                              capacity, settings.keepFirst, id.block);
+  Value x = toRows(b, unit.input, layouts.get(unit.input));
+  Value base = b.cast(unit.base == unit.input
+                          ? x
+                          : toRows(b, unit.base, layouts.get(unit.base)),
+                      element);
+  SmallVector<RouteOp> routes;
+  auto addRouter = [&](const RouterId &own, Capacity share) {
+    Value scores = buildScores(b, x, settings.router, own);
+    Value real = buildRealTokens(b, block.attention, getDim(x, 0));
+    Value earlier = buildEarlierTokens(b, block.attention, getDim(x, 0));
+    RouteOp route = createRoute(builder, b.loc, Selection::TopK, scores, real,
+                                share, settings.keepFirst, id.block);
+    route.setUnit(own.unit);
+    if (earlier)
+      route.getEarlierMutable().assign(earlier);
+    return routes.emplace_back(route);
+  };
+  RouteOp route = addRouter(id, capacity);
   route.setKeepLast(settings.keepLast);
-  route.setUnit(unit.kind);
-  if (earlier)
-    route.getEarlierMutable().assign(earlier);
   Value gates = buildGates(b, route, settings.gate);
 
-  RoutedClone clone(builder, layouts, route, keys, dense);
+  KeyRouting kept{keys == Keys::Routed ? route : RouteOp()};
+  if (keys == Keys::Router) {
+    kept.route = addRouter(
+        {toText(id.block, ".keys"), id.block, RoutedUnit::Keys, id.seed},
+        wanted.keyCapacity);
+    kept.route.setWindow(settings.window);
+    if (!settings.window) // Or else an early query could see no key.
+      kept.route.setKeepFirst(std::max<int64_t>(settings.keepFirst, 1));
+    kept.gates = buildGates(b, kept.route, settings.gate);
+  }
+
+  RoutedClone clone(builder, layouts, route, dense, kept);
   Value before = b.cast(toRows(b, clone.get(unit.base)), element);
   Value updates = b.sub(toRows(b, clone.get(unit.output)), before);
   Value y = ScatterAddOp::create(builder, b.loc, base.getType(), updates, base,
                                  route.getRows(), gates);
   Value output = unit.output;
   output.replaceAllUsesWith(fromRows(b, y, output, layouts.get(output)));
-  return route;
+  return routes;
 }
 
 static void routeBlock(mlir::func::FuncOp model, TransformerBlock block,
                        int64_t number, const Wanted &wanted,
                        const Settings &settings) {
-  const auto &[kinds, capacities, keys] = wanted;
   require(block.getRoutes().empty(), "it is routed already; use --mod-set");
-  if (keys == Keys::All && kinds[0] != RoutedUnit::Mlp)
+  if (wanted.keys != Keys::Routed && wanted.kinds[0] != RoutedUnit::Mlp)
     splitProjections(block);
-  SmallVector<Unit> units = findUnits(block, kinds);
+  SmallVector<Unit> units = findUnits(block, wanted.kinds, "; use unit=block");
   SmallVector<RouteOp> routes;
   // Last first, since routing a unit replaces its output.
-  for (auto [unit, capacity] : llvm::reverse(llvm::zip(units, capacities))) {
+  for (auto [unit, capacity] :
+       llvm::reverse(llvm::zip(units, wanted.capacities))) {
     removeDeadOps(model);
     std::string label =
         units.size() == 1 ? toText(number)
                           : toText(number, ".", stringifyRoutedUnit(unit.kind));
-    routes.push_back(route(block, unit,
-                           {label, number, unit.kind, settings.seed}, capacity,
-                           keys, settings));
+    SmallVector<RouteOp> own =
+        route(block, unit, {label, number, unit.kind, settings.seed}, capacity,
+              wanted, settings);
+    routes.append(own);
     if (unit.output == block.output)
-      block.output = routes.back().getScatter();
+      block.output = own[0].getScatter();
   }
   for (RouteOp route : routes)
     setSelection(route, settings.select, settings.seed);
@@ -215,6 +214,7 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
                       Router(OptionText(router, paper ? "linear" : "normed")
                                  .asChoice({"linear", "normed", "random"})),
                       OptionText(seed, "0").asInteger(0),
+                      OptionText(window, "0").asInteger(0),
                       int64_t(findBlocks(model).size())};
     SmallVector<int64_t> listed =
         OptionText(blocks, "odd")
@@ -226,11 +226,19 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
                 units, [](const auto &kinds) { return kinds.size(); }));
     SmallVector<size_t> keyChoices =
         OptionText(keys, paper ? "routed" : "all")
-            .asChoices({"routed", "all"}, listed.size());
+            .asChoices({"routed", "all", "router"}, listed.size());
+    SmallVector<Capacity> keyCapacities =
+        OptionText(keyCapacity, "0.5")
+            .asCapacities(SmallVector<size_t>(listed.size(), 1));
+    for (const auto *option : {&keyCapacity, &window})
+      require(!option->hasValue() ||
+                  llvm::is_contained(keyChoices, size_t(Keys::Router)),
+              "option '", option->getArgStr(), "' needs keys=router");
     const Capacity *next = capacities.begin();
-    for (auto [number, kinds, choice] : llvm::zip(listed, units, keyChoices)) {
+    for (auto [number, kinds, choice, share] :
+         llvm::zip(listed, units, keyChoices, keyCapacities)) {
       settings.blocks[number] = {
-          kinds, {next, next + kinds.size()}, Keys(choice)};
+          kinds, {next, next + kinds.size()}, Keys(choice), share};
       next += kinds.size();
     }
     return settings;
@@ -240,7 +248,7 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
     removeRedundancy(model);
     Settings settings = readOptions(model);
     bool skipsKeys = llvm::any_of(settings.blocks, [](const auto &block) {
-      return block.second.keys == Keys::Routed &&
+      return block.second.keys != Keys::All &&
              block.second.kinds[0] != RoutedUnit::Mlp;
     });
     if (skipsKeys && dropCache(model))

@@ -1,7 +1,9 @@
 //===- Decode.cpp - Continuing sequences from their caches ----------------===//
 
-#include "Options.h"
+#include "Causality.h"
 #include "Positions.h"
+#include "RoutedClone.h"
+#include "Router.h"
 #include "mod/Dialect/Mod/Cache.h"
 #include "mod/Dialect/Mod/Passes.h"
 
@@ -16,69 +18,15 @@ using mlir::Operation;
 using mlir::Value;
 using mlir::func::FuncOp;
 
-//===----------------------------------------------------------------------===//
-// What cannot be decoded
-//===----------------------------------------------------------------------===//
-
-static void checkRoute(RouteOp route) {
-  require(route.getSelect() != Selection::TopK, "router ", route.getLabel(),
-          " selects by top-k, which looks at later tokens; use "
-          "--mod-set=select=threshold or select=predictor");
-  require(route.getKeepLast() == 0, "router ", route.getLabel(),
-          " keeps the last tokens, which are not known yet; use "
-          "--mod-set=keep-last=0");
-}
-
-/// Whether `op`, which is no attention, combines the tokens of an activation.
-static bool mixesTokens(Operation *op, function_ref<bool(Dim)> hasTokens) {
-  if (auto axis = op->getAttrOfType<mlir::IntegerAttr>("axis"))
-    return hasTokens(getDim(op->getOperand(0), axis.getInt()));
-  if (llvm::isa<MatMulOp, NormOp>(op))
-    return hasTokens(getDim(op->getOperand(0), -1));
-  return llvm::isa<ConvOp, PutOp>(op) &&
-         hasTokens(product(getShape(op->getOperand(0))));
-}
-
 namespace {
-struct FewTokens final : Probe {
-  Dim bind(const Dim &size) const override {
-    return size.substitute([](const Atom *) { return Dim(4); });
-  }
-  std::optional<Scalar> guess(Operation *, ArrayRef<Dim>) const override {
-    return std::nullopt;
-  }
+/// A run of an attention's keys, once it comes from a cache.
+struct Cached {
+  Value key, value;
+  /// How many of them each sequence has.
+  Value counts;
+  SmallVector<Value> masks;
 };
-} // namespace
 
-/// Whether `mask` is known to hide a key, even if only one of its terms is.
-static bool hides(Value mask, ArrayRef<Dim> outer) {
-  Index index = getBroadcastIndex(mask, outer);
-  FewTokens probe;
-  if (std::optional<Scalar> known = evaluate(mask, index, &probe))
-    return isFloat(mask) ? std::get<double>(*known) <= hidingAddend
-                         : std::get<Dim>(*known) == 0;
-  Operation *op = mask.getDefiningOp();
-  if (isView(op))
-    return hides(op->getOperand(0), getSourceIndex(op, index));
-  return (getMap(mask, Fn::And) || getMap(mask, Fn::Add)) &&
-         llvm::any_of(op->getOperands(),
-                      [&](Value term) { return hides(term, index); });
-}
-
-static void checkCausal(ArrayRef<Value> masks) {
-  for (auto [query, key] : {std::pair(0, 1), {2, 3}})
-    require(
-        llvm::any_of(
-            masks, [&](Value mask) { return hides(mask, {0, 0, query, key}); }),
-        "it lets a token see later ones, so the model is not causal; "
-        "compile it without --decode");
-}
-
-//===----------------------------------------------------------------------===//
-// The rewrite
-//===----------------------------------------------------------------------===//
-
-namespace {
 class Decoder {
 public:
   Decoder(FuncOp model, const Shape &tokens, mlir::Type cacheType);
@@ -88,11 +36,15 @@ private:
   template <typename Rewrite>
   void rewriteAt(Operation *op, Rewrite rewrite);
   RouteOp findRoute(const Dim &size) const;
-  bool isSelfAttention(AttentionOp op) const;
+  /// 0 for cross-attention, and 2 under a window.
+  int64_t countCaches(AttentionOp op) const;
   /// The positions of the new tokens that `route` takes, or of all if it is
   /// null.
   Value getPositions(Builder &b, RouteOp route) const;
   Value getCachedPositions(Builder &b, RouteOp route, Value lengths) const;
+  SmallVector<Value> readMasks(Builder &b, AttentionOp op, unsigned run) const;
+  Cached append(Builder &b, Cached tokens, int64_t window);
+  Cached appendWithWindow(Builder &b, AttentionOp op);
   void cache(Builder &b, AttentionOp op);
   void countEarlier(Builder &b, RouteOp route) const;
   Value keepWanted(Builder &b, Value value) const;
@@ -110,9 +62,9 @@ private:
 Decoder::Decoder(FuncOp model, const Shape &tokens, mlir::Type cacheType)
     : model(model), batch(tokens[0]), length(tokens[1]),
       positions(model, batch, length, total), routes(model.getOps<RouteOp>()) {
-  int64_t count =
-      llvm::count_if(model.getOps<AttentionOp>(),
-                     [&](AttentionOp op) { return isSelfAttention(op); });
+  int64_t count = 0;
+  for (AttentionOp op : model.getOps<AttentionOp>())
+    count += countCaches(op);
   require(count, "the model has only cross-attention, and nothing to cache");
   auto addIndices = [&](StringRef name, ArrayRef<Dim> shape) {
     return addInput(
@@ -143,9 +95,10 @@ RouteOp Decoder::findRoute(const Dim &size) const {
   return found == routes.end() ? RouteOp() : *found;
 }
 
-bool Decoder::isSelfAttention(AttentionOp op) const {
+int64_t Decoder::countCaches(AttentionOp op) const {
   Dim keys = getDim(op.getKey(), 1);
-  return keys == length || findRoute(keys);
+  return findRoute(keys - length) ? 2
+                                  : int64_t(keys == length || findRoute(keys));
 }
 
 Value Decoder::getPositions(Builder &b, RouteOp route) const {
@@ -163,55 +116,113 @@ Value Decoder::getCachedPositions(Builder &b, RouteOp route,
                              b.clamp(slot, 0, route.getSlots() - 1)));
 }
 
-void Decoder::cache(Builder &b, AttentionOp op) {
-  RouteOp queries = findRoute(getDim(op, 1));
-  RouteOp keys = findRoute(getDim(op.getKey(), 1));
-  require(getDim(op, 0) == batch && (queries || getDim(op, 1) == length),
-          "its queries are not the model's tokens");
-  auto masks = llvm::map_to_vector(op.getMasks(), [&](Value mask) {
-    return positions.getWholeMask(b, mask);
-  });
-  auto readAlong = [&](int64_t axis, Value rows) {
-    for (Value &mask : masks)
-      mask =
-          getDim(mask, axis) == 1 ? mask : takeRowsAlong(b, mask, axis, rows);
-  };
-  if (isSelfAttention(op))
-    checkCausal(masks);
-  readAlong(2, getPositions(b, queries));
-  if (!isSelfAttention(op))
-    return op.getMasksMutable().assign(masks);
+static void readAlong(Builder &b, llvm::MutableArrayRef<Value> masks,
+                      int64_t axis, Value rows) {
+  for (Value &mask : masks)
+    mask = getDim(mask, axis) == 1 ? mask : takeRowsAlong(b, mask, axis, rows);
+}
 
-  // A row of the cache is a token's keys and then its values.
-  Value place = b.slice(places, 1, getOpaque(std::ssize(caches) / 2), 1);
+/// The masks of a run of keys, for the new queries and every position.
+SmallVector<Value> Decoder::readMasks(Builder &b, AttentionOp op,
+                                      unsigned run) const {
+  SmallVector<Value> masks;
+  for (Value mask : op.getMasks())
+    masks.push_back(positions.getWholeMask(b, mask, run));
+  if (countCaches(op))
+    checkCausal(masks);
+  readAlong(b, masks, 2, getPositions(b, findRoute(getDim(op, 1))));
+  return masks;
+}
+
+/// Gives the new `tokens` a cache, and returns what attention sees of it: all,
+/// or what `window` can reach.
+Cached Decoder::append(Builder &b, Cached tokens, int64_t window) {
+  RouteOp route = findRoute(getDim(tokens.key, 1));
+  Value place = b.slice(places, 1, getOpaque(std::ssize(caches) / 3), 1);
   Value bases = b.reshape(b.slice(place, 2, 0, 1), batch);
   Value before = b.reshape(b.slice(place, 2, 1, 1), batch);
-  auto parts = llvm::map_to_vector(op.getOperands().slice(1, 2), [&](Value x) {
-    return b.reshapeAxes(x, 2, 4, getDim(x, 2) * getDim(x, 3));
-  });
+  // A row of the cache is a token's keys and then its values.
+  auto parts =
+      llvm::map_to_vector(ArrayRef({tokens.key, tokens.value}), [&](Value x) {
+        return b.reshapeAxes(x, 2, 4, getDim(x, 2) * getDim(x, 3));
+      });
   Value rows = b.concat(parts, 2);
   Dim width = getDim(rows, 2), split = getDim(parts[0], 2);
   Value all = AppendOp::create(
       b.builder, b.loc, getTensorType({batch, total, width}, getElement(rows)),
       rows, memory, bases, before);
+  caches.append({*width.getConstant(),
+                 route ? llvm::find(routes, route) - routes.begin() : -1,
+                 window});
+
+  if (route) {
+    readAlong(b, tokens.masks, 3, getCachedPositions(b, route, before));
+    tokens.counts = b.add(before, route.getCounts());
+  } else if (window) {
+    // Early in a sequence, its first row stands in for those that it lacks.
+    Dim reach = min(window - 1, total);
+    Value offsets = b.sub(b.iota(reach + length), reach);
+    Value position = b.add(b.slice(fresh, 1, 0, 1), offsets);
+    all = b.takeRows(
+        all, b.map(Fn::Max, {b.add(b.unsqueeze(before, 1), offsets), 0}));
+    readAlong(b, tokens.masks, 3, b.map(Fn::Max, {position, 0}));
+    tokens.masks.push_back(b.reshapeAxes(b.less(-1, position), 1, 1, {1, 1}));
+  } else {
+    // Dense caches have one length, so that they can share a map of tiles.
+    tokens.counts = b.add(b.squeeze(b.slice(fresh, 1, 0, 1), 1), length);
+  }
   auto view = [&](Value x, const Dim &start, const Dim &size) {
     return b.reshape(b.slice(all, 2, start, size),
-                     withAxis(getShape(x), 1, total));
+                     withAxis(getShape(x), 1, getDim(all, 1)));
   };
-  caches.append({*width.getConstant(),
-                 keys ? llvm::find(routes, keys) - routes.begin() : -1});
+  tokens.key = view(tokens.key, 0, split);
+  tokens.value = view(tokens.value, split, width - split);
+  return tokens;
+}
 
-  if (keys)
-    readAlong(3, getCachedPositions(b, keys, before));
-  // Dense caches have one length, so that they can share a map of tiles.
-  Value after = keys ? b.add(before, keys.getCounts())
-                     : b.add(b.squeeze(b.slice(fresh, 1, 0, 1), 1), length);
-  Value key = view(op.getKey(), 0, split);
-  op.replaceAllUsesWith(CachedAttentionOp::create(
-                            b.builder, b.loc, op.getType(), op.getQuery(), key,
-                            view(op.getValue(), split, width - split), after,
-                            masks, op.getScaleAttr(), op.getSoftcapAttr())
-                            .getResult());
+/// Recent tokens and kept ones have a cache each.
+Cached Decoder::appendWithWindow(Builder &b, AttentionOp op) {
+  RouteOp route = findRoute(getDim(op.getKey(), 1) - length);
+  auto getRun = [&](Value x, unsigned run) {
+    auto runs = x.getDefiningOp<ConcatOp>();
+    require(runs && runs->getNumOperands() == 2 && route.getWindow() &&
+                getDim(runs->getOperand(0), 1) == length,
+            "its keys are not a window and then a route's");
+    return runs->getOperand(run);
+  };
+  auto appendRun = [&](unsigned run, int64_t window) {
+    return append(b,
+                  {getRun(op.getKey(), run),
+                   getRun(op.getValue(), run),
+                   {},
+                   readMasks(b, op, run)},
+                  window);
+  };
+  Cached recent = appendRun(0, route.getWindow()), kept = appendRun(1, 0);
+  Dim size = getDim(recent.key, 1);
+  kept.masks.push_back(b.raiseRank(b.scalar(Dim(1), b.builder.getI1Type()), 4));
+  for (auto [first, second] : llvm::zip(recent.masks, kept.masks))
+    second = joinMasks(b, first, size, second, total);
+  return {b.concat({recent.key, kept.key}, 1),
+          b.concat({recent.value, kept.value}, 1), b.add(kept.counts, size),
+          kept.masks};
+}
+
+void Decoder::cache(Builder &b, AttentionOp op) {
+  require(getDim(op, 0) == batch &&
+              (findRoute(getDim(op, 1)) || getDim(op, 1) == length),
+          "its queries are not the model's tokens");
+  if (!countCaches(op))
+    return op.getMasksMutable().assign(readMasks(b, op, 0));
+  Cached keys =
+      countCaches(op) == 2
+          ? appendWithWindow(b, op)
+          : append(b, {op.getKey(), op.getValue(), {}, readMasks(b, op, 0)}, 0);
+  op.replaceAllUsesWith(
+      CachedAttentionOp::create(b.builder, b.loc, op.getType(), op.getQuery(),
+                                keys.key, keys.value, keys.counts, keys.masks,
+                                op.getScaleAttr(), op.getSoftcapAttr())
+          .getResult());
 }
 
 /// The real tokens ahead of the new ones count towards `keep-first`.
@@ -265,7 +276,8 @@ void Decoder::finishOutputs(Builder &b) {
   SmallVector<Value> choices;
   SmallVector<mlir::Attribute> labels;
   for (RouteOp route : routes) {
-    choices.append({b.unsqueeze(route.getCounts(), 1), route.getRows()});
+    choices.append(
+        {b.unsqueeze(route.getCounts(), 1), buildPositions(b, route)});
     labels.push_back(b.builder.getStringAttr(route.getLabel()));
   }
   if (!routes.empty())
@@ -333,8 +345,8 @@ struct Decode final : ModelPass<mod::impl::DecodePassBase<Decode>> {
     dropCache(model);
     removeRedundancy(model);
     for (RouteOp route : model.getOps<RouteOp>())
-      checkRoute(route);
-    resolvePredictors(model);
+      checkCausal(route);
+    simplifySelection(model);
 
     Decoder(model, findTokens(model), types[type]).run();
     removeRedundancy(model);

@@ -1,6 +1,6 @@
 //===- Expose.cpp - Routing decisions as outputs --------------------------===//
 
-#include "Options.h"
+#include "Router.h"
 #include "mod/Dialect/Mod/Cache.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
@@ -34,13 +34,23 @@ struct Expose final : BranchPass<mod::impl::ExposePassBase<Expose>> {
           addOutput(model, name, value);
       };
       Builder b(builder, route.getLoc());
-      mlir::Value used =
-          b.less(b.iota(route.getSlots()), b.unsqueeze(route.getCounts(), 1));
-      expose("rows", b.select(used, route.getRows(), -1));
-      expose("scores", route.getScores());
+      // An expert in a routed block has scored only that block's tokens.
+      auto forAllTokens = [&](mlir::Value scores) -> mlir::Value {
+        RouteOp outer = route.getOuter();
+        if (!outer)
+          return scores;
+        mlir::Value zeros = b.broadcast(b.scalar(0.0, getElement(scores)),
+                                        getShape(outer.getScores()));
+        return ScatterAddOp::create(builder, b.loc, zeros.getType(), scores,
+                                    zeros, outer.getRows(),
+                                    /*gates=*/mlir::Value());
+      };
+      mlir::Value used = buildUsedSlots(b, route);
+      expose("rows", b.select(used, buildPositions(b, route), -1));
+      expose("scores", forAllTokens(route.getScores()));
       if (route.getLogits())
-        expose("logits", route.getLogits());
-      if (ScatterAddOp scatter = route.getScatter())
+        expose("logits", forAllTokens(route.getLogits()));
+      if (ScatterAddOp scatter = route.getScatter(); scatter && route.isDepth())
         expose("output", scatter);
     }
     removeRedundancy(model);

@@ -10,7 +10,7 @@ namespace mod {
 
 /// The enums list their cases in the order of the words that name them.
 enum class Gate : uint8_t { Raw, Sigmoid, One };
-enum class Keys : uint8_t { Routed, All };
+enum class Keys : uint8_t { Routed, All, Router };
 enum class Router : uint8_t { Linear, Normed, Random };
 
 /// The text of an option, or of its default. Readers throw, naming the option.

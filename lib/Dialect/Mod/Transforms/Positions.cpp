@@ -103,7 +103,8 @@ static int64_t getAxis(const Dim &coordinate) {
 }
 
 /// `value` at `index`, laid out as a mask, with each slot taken for a position.
-Value Positions::unroute(Builder &b, Value value, Index index) const {
+Value Positions::unroute(Builder &b, Value value, Index index,
+                         unsigned run) const {
   if (!isActivation(value)) {
     auto order = llvm::to_vector(llvm::seq(getRank(value)));
     auto getPlace = [&](int64_t i) {
@@ -120,11 +121,18 @@ Value Positions::unroute(Builder &b, Value value, Index index) const {
   }
   Operation *op = value.getDefiningOp();
   if (isView(op))
-    return unroute(b, op->getOperand(0), getSourceIndex(op, index));
+    return unroute(b, op->getOperand(0), getSourceIndex(op, index), run);
   if (auto gather = llvm::dyn_cast_if_present<GatherOp>(op)) {
     index[1] = getCoordinate(getAxis(index[1]), length);
     return unroute(b, gather.getSource(),
-                   getBroadcastIndex(gather.getSource(), index));
+                   getBroadcastIndex(gather.getSource(), index), run);
+  }
+  if (auto runs = llvm::dyn_cast_if_present<ConcatOp>(op);
+      runs && op->getNumOperands() == 2 &&
+      getAxis(index[runs.getAxis()]) == 3) {
+    Value part = op->getOperand(run);
+    index[runs.getAxis()] = getCoordinate(3, getDim(part, runs.getAxis()));
+    return unroute(b, part, index, run);
   }
   // Every cached key is in use, so `slot < count` holds.
   if (llvm::isa_and_present<IotaOp, RouteOp>(op))
@@ -134,16 +142,17 @@ Value Positions::unroute(Builder &b, Value value, Index index) const {
   require(bool(map), "its mask is not a function of position");
   SmallVector<Operand> operands;
   for (Value input : map.getInputs())
-    operands.emplace_back(unroute(b, input, getBroadcastIndex(input, index)));
+    operands.emplace_back(
+        unroute(b, input, getBroadcastIndex(input, index), run));
   return map.getFn() == Fn::Cast ? b.cast(operands[0].tensor, getElement(map))
                                  : b.map(map.getFn(), operands);
 }
 
-Value Positions::getWholeMask(Builder &b, Value mask) const {
+Value Positions::getWholeMask(Builder &b, Value mask, unsigned run) const {
   Index index;
   for (auto [axis, extent] : llvm::enumerate(getShape(mask)))
     index.push_back(getCoordinate(int64_t(axis), extent));
-  return unroute(b, mask, index);
+  return unroute(b, mask, index, run);
 }
 
 //===----------------------------------------------------------------------===//

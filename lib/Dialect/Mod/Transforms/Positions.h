@@ -1,5 +1,4 @@
-//===- Positions.h - Functions of position, apart from activations *- C++
-//-*-===//
+//===- Positions.h - Functions of position, while decoding ------*- C++ -*-===//
 //
 // When decoding, activations exist only for the new tokens. Masks, RoPE tables
 // and embeddings stay defined over all tokens so far, and are read at
@@ -25,15 +24,18 @@ public:
   bool isActivation(mlir::Value value) const {
     return activations.contains(value);
   }
-  /// An attention's mask, for every query and key, as if none were routed.
-  mlir::Value getWholeMask(nn::Builder &b, mlir::Value mask) const;
+  /// An attention's mask, for every query and key, as if none were routed. If
+  /// the keys are two runs of tokens, it is that of the one numbered `run`.
+  mlir::Value getWholeMask(nn::Builder &b, mlir::Value mask,
+                           unsigned run) const;
   /// What `use` took of a function of position, for the tokens at `positions`.
   mlir::Value read(nn::Builder &b, mlir::OpOperand &use,
                    mlir::Value positions) const;
 
 private:
   void findActivations(mlir::func::FuncOp model);
-  mlir::Value unroute(nn::Builder &b, mlir::Value value, Index index) const;
+  mlir::Value unroute(nn::Builder &b, mlir::Value value, Index index,
+                      unsigned run) const;
 
   Dim batch, length, total;
   llvm::DenseSet<mlir::Value> activations;

@@ -19,7 +19,8 @@ struct ProbeUnits final : BranchPass<mod::impl::ProbePassBase<ProbeUnits>> {
     for (RouteOp route : getRoutes(model)) {
       ScatterAddOp scatter = route.getScatter();
       std::string label = route.getLabel();
-      require(bool(scatter), "router ", label, " has no unit to probe");
+      require(scatter && route.isDepth(), "router ", label,
+              " has no unit to probe");
       mlir::OpBuilder builder(scatter->getNextNode());
       Builder b(builder, route.getLoc());
       Value nudged = b.add(

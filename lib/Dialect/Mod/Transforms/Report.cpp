@@ -1,6 +1,6 @@
 //===- Report.cpp - The cost of each block, dense and routed --------------===//
 
-#include "Blocks.h"
+#include "Cost.h"
 #include "Options.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
@@ -13,111 +13,53 @@ namespace mod {
 using namespace mod;
 using namespace mod::nn;
 
-using mlir::Operation;
 namespace json = llvm::json;
 
 namespace {
-struct Cost {
+struct Figures {
   int64_t flops = 0, kvBytes = 0;
 };
 
 struct Row {
   std::string name, keys = "-";
-  /// Each route, and how many tokens it takes.
-  SmallVector<std::pair<RouteOp, int64_t>> routes;
+  /// Each route, and how many tokens it takes: those of depth, and those of
+  /// keys and experts.
+  SmallVector<std::pair<RouteOp, int64_t>> routes, others;
   bool causal = false;
   /// Those of the first routed unit.
-  int64_t tokens = 0;
-  Cost dense, routed;
-};
-
-/// Values for a model's symbols. Any other, such as a cache's length, is 0.
-struct Sizes final : Probe {
-  int64_t operator()(const Dim &dim) const {
-    return *dim.substitute([&](const Atom *symbol) {
-                 return Dim(values.lookup(symbol));
-               })
-                .getConstant();
-  }
-  Dim bind(const Dim &size) const override { return (*this)(size); }
-  /// As if every token were selected.
-  std::optional<Scalar> guess(Operation *op,
-                              ArrayRef<Dim> index) const override {
-    if (auto gather = llvm::dyn_cast<GatherOp>(op))
-      return evaluate(gather.getSource(), index, this);
-    auto route = llvm::dyn_cast<RouteOp>(op);
-    return route ? std::optional(bind(route.getSlots())) : std::nullopt;
-  }
-
-  llvm::DenseMap<const Atom *, int64_t> values;
+  int64_t tokens = 0, experts = 0;
+  Figures dense, routed;
 };
 } // namespace
 
-/// Whether the first token cannot see the second. This is only a label: a probe
-/// cannot tell a long window from no window.
-static bool looksCausal(AttentionOp attention, const Sizes &sizes) {
-  return llvm::any_of(attention.getMasks(), [&](mlir::Value mask) {
-    std::optional<Scalar> element =
-        evaluate(mask, getBroadcastIndex(mask, {0, 0, 0, 1}), &sizes);
-    return element &&
-           (isBool(mask) ? std::get<Dim>(*element) == 0
-                         : std::get<double>(*element) <= hidingAddend);
-  });
-}
-
-static Cost measure(const OpSet &ops, const Sizes &sizes, bool causal) {
-  Cost cost;
-  for (Operation *op : ops) {
-    Dim elements = product(getShape(op->getResult(0)));
-    if (auto matmul = llvm::dyn_cast<MatMulOp>(op))
-      cost.flops += 2 * sizes(elements * getDim(matmul.getLhs(), -1));
-    if (auto attention = llvm::dyn_cast<AttentionOp>(op)) {
-      mlir::Value k = attention.getKey(), v = attention.getValue();
-      Dim widths = product(getShape(attention.getQuery())) + elements;
-      cost.flops += (causal ? 1 : 2) * sizes(widths * getDim(k, 1));
-      cost.kvBytes += sizes(product(getShape(k)) + product(getShape(v))) *
-                      getInfo(getDType(getElement(k))).bytes;
-    }
-  }
-  return cost;
-}
-
-/// The ops that compute `value`, which is a route's operand, from the stream.
-static OpSet getRouterOps(RouteOp route, mlir::Value value) {
-  OpSet ops = getAncestors(value);
-  if (ScatterAddOp scatter = route.getScatter())
-    ops.set_subtract(getAncestors(scatter.getBase()));
-  return ops;
-}
-
 static Row measure(const TransformerBlock &block, Sizes sizes) {
   AttentionOp attention = block.attention;
-  OpSet ops = block.getOps(), routers;
+  auto bind = [&](RouteOp route) {
+    int64_t tokens = sizes(route.getTopKCount(getDim(route.getScores(), 1)));
+    sizes.values[route.getSlots().getSymbol()] = tokens;
+    return std::pair(route, tokens);
+  };
   Row row;
-  Sizes routed = sizes;
   for (RouteOp route : block.getRoutes()) {
-    int64_t length = sizes(getDim(route.getScores(), 1));
-    int64_t tokens = sizes(route.getTopKCount(length));
-    sizes.values[route.getSlots().getSymbol()] = length;
-    routed.values[route.getSlots().getSymbol()] = tokens;
-    row.routes.emplace_back(route, tokens);
+    row.routes.push_back(bind(route));
     if (route.getUnit() != RoutedUnit::Mlp)
       row.keys =
           getDim(attention.getKey(), 1) == route.getSlots() ? "routed" : "all";
-    routers.set_union(getRouterOps(route, route.getScores()));
-    if (route.getSelect() == Selection::Predictor)
-      routers.set_union(getRouterOps(route, route.getLogits()));
-    else if (route.getLogits())
-      ops.set_subtract(getRouterOps(route, route.getLogits()));
   }
-  row.causal = looksCausal(attention, sizes);
+  for (RouteOp route : block.getRoutes(RoutedUnit::Keys)) {
+    row.others.push_back(bind(route));
+    row.keys = "router";
+  }
+  for (RouteOp route : block.getRoutes(RoutedUnit::Expert)) {
+    row.others.push_back(bind(route));
+    ++row.experts;
+  }
+  BlockCost cost = measureBlock(block);
+  row.causal = cost.isCausal;
   row.tokens =
       row.routes.empty() ? sizes(getDim(attention, 1)) : row.routes[0].second;
-  row.routed = measure(ops, routed, row.causal);
-
-  // The dense block takes every token, and has no router.
-  ops.set_subtract(routers);
-  row.dense = measure(ops, sizes, row.causal);
+  row.dense = {sizes(cost.dense.flops), sizes(cost.dense.kvBytes)};
+  row.routed = {sizes(cost.routed.flops), sizes(cost.routed.kvBytes)};
   return row;
 }
 
@@ -182,11 +124,13 @@ static void printJson(ArrayRef<Row> rows, const Row &total, int64_t batch,
       block["capacity"] = listCapacities(row);
       block["keys"] = row.keys == "-" ? "all" : row.keys;
       block["unit"] = getUnitName(row);
-      json::Array routers;
-      for (auto [route, tokens] : row.routes)
-        routers.push_back(toJson(route, tokens));
-      block["routers"] = std::move(routers);
     }
+    json::Array routers;
+    for (auto [route, tokens] : llvm::concat<const std::pair<RouteOp, int64_t>>(
+             row.routes, row.others))
+      routers.push_back(toJson(route, tokens));
+    if (!routers.empty())
+      block["routers"] = std::move(routers);
     blocks.push_back(std::move(block));
   }
   json::Value report = json::Object{{"version", 1},
@@ -206,11 +150,12 @@ static void printTable(ArrayRef<Row> rows, const Row &total, int64_t batch,
   for (const Row &row : llvm::concat<const Row>(rows, ArrayRef(total)))
     os << llvm::formatv(
         "{0,5}  {1,-9}  {2,-8}  {3,-6}  {4,6}  {5,11:F1}  {6,12:F1}  {7,12:F1} "
-        " {8,13:F1}  {9}\n",
+        " {8,13:F1}  {9}{10}\n",
         row.name, listSelections(row), listCapacities(row), row.keys,
         row.tokens, double(row.dense.flops) / 1e6,
         double(row.routed.flops) / 1e6, double(row.dense.kvBytes) / 1024,
-        double(row.routed.kvBytes) / 1024, getUnitName(row));
+        double(row.routed.kvBytes) / 1024, getUnitName(row),
+        row.experts ? toText(", ", row.experts, " experts") : "");
   os << llvm::formatv("FLOP ratio, dense over routed: {0:F2}\n",
                       getRatio(total));
 }
@@ -253,7 +198,7 @@ struct Report final : ModelPass<mod::impl::ReportPassBase<Report>> {
       Row &row = rows.emplace_back(measure(block, sizes));
       row.name = toText(number);
       total.tokens += row.tokens;
-      for (Cost Row::*cost : {&Row::dense, &Row::routed}) {
+      for (Figures Row::*cost : {&Row::dense, &Row::routed}) {
         (total.*cost).flops += (row.*cost).flops;
         (total.*cost).kvBytes += (row.*cost).kvBytes;
       }

@@ -2,63 +2,12 @@
 
 #include "RoutedClone.h"
 
+#include "Router.h"
+
 using namespace mod;
 using namespace mod::nn;
 using mlir::Operation;
 using mlir::Value;
-
-Value mod::toTokenMajor(Builder &b, Value value, ArrayRef<Dim> shape,
-                        const TokenLayout &layout) {
-  value = b.raiseRank(value, int64_t(shape.size()));
-  Shape own = getShape(value), split = {1, 1}, result = {1, 1};
-  SmallVector<int64_t> order = {0, 1};
-
-  // Split each axis around the places on it. Two leading axes of size 1 stand
-  // in for places that the value does not have.
-  for (auto [axis, extent] : llvm::enumerate(own)) {
-    SmallVector<std::pair<int, Place>> places;
-    for (const auto &[which, place] :
-         {std::pair(0, layout.batch), {1, layout.token}})
-      if (place.axis == int64_t(axis) && extent != 1)
-        places.emplace_back(which, place);
-    if (places.size() == 2 && !places[0].second.stride.divideExactly(
-                                  layout.token.stride * layout.token.size))
-      std::swap(places[0], places[1]);
-    Dim rest = extent;
-    for (auto &[which, place] : places) {
-      order.push_back(int64_t(split.size()));
-      split.push_back(floorDiv(rest, place.stride * place.size));
-      order.push_back(std::exchange(order[which], int64_t(split.size())));
-      split.push_back(result[which] = place.size);
-      rest = place.stride;
-    }
-    order.push_back(int64_t(split.size()));
-    split.push_back(rest);
-  }
-  Shape left = layout.getTokenShape(own);
-  for (int64_t axis : layout.getKeptAxes(shape))
-    result.push_back(left[axis]);
-
-  // Transpose only the axes that hold data.
-  Shape filled = llvm::filter_to_vector(split, [](auto &d) { return d != 1; });
-  SmallVector<int64_t> permutation;
-  for (int64_t axis : order)
-    if (split[axis] != 1)
-      permutation.push_back(axis -
-                            std::count(split.begin(), split.begin() + axis, 1));
-  return b.reshape(b.transpose(b.reshape(value, filled), permutation), result);
-}
-
-Value mod::splitMaskBatch(Builder &b, AttentionOp attention, Value mask,
-                          const Dim &batch) {
-  Dim folded = floorDiv(getDim(attention, 0), batch),
-      heads = getDim(attention, 2);
-  if (folded == 1 || getDim(mask, 0) * getDim(mask, 1) == 1)
-    return mask;
-  mask = b.broadcast(mask,
-                     {batch * folded, heads, getDim(mask, 2), getDim(mask, 3)});
-  return b.reshapeAxes(mask, 0, 2, {batch, folded * heads});
-}
 
 Value RoutedClone::gather(Builder &b, Value value, int64_t axis) {
   if (getDim(value, axis) == 1)
@@ -136,36 +85,48 @@ Value RoutedClone::clone(Builder &b, MatMulOp op) {
   return b.reshape(b.matmul(operands[0], operands[1]), getClonedShape(op));
 }
 
-Value RoutedClone::clone(Builder &b, AttentionOp op) {
-  const TokenLayout &layout = layouts.get(op);
-  bool routesKeys = keys == Keys::Routed && layouts.isInside(op.getKey());
-  auto prepare = [&](Value x, bool routed) {
-    require(!routed || (layouts.isInside(x) && layouts.get(x) == layout),
-            "the keys of ", describe(op), " are not its queries' tokens");
-    TokenLayout own = {layout.batch, {1, 1, getDim(x, 1)}};
-    x = routed ? get(x) : toTokenMajor(b, x, getShape(x), own);
-    Shape shape = getShape(x);
-    Dim heads = product(ArrayRef(shape).drop_front(2).drop_back());
-    return b.reshapeAxes(x, 2, getRank(x) - 1, heads);
-  };
-  Value q = prepare(op.getQuery(), true);
-  Value k = prepare(op.getKey(), routesKeys);
-  Value v = prepare(op.getValue(), routesKeys);
+/// The clone of a B x S x ... tensor, with just those other axes.
+Value RoutedClone::getByToken(Builder &b, Value value) {
+  Value rows = layouts.isInside(value)
+                   ? get(value)
+                   : GatherOp::create(builder, b.loc, value, route.getRows());
+  return b.reshape(rows, withAxis(withAxis(getShape(value), 0, getDim(rows, 0)),
+                                  1, route.getSlots()));
+}
 
-  SmallVector<Value> masks;
-  for (Value mask : op.getMasks()) {
-    mask = gather(b, splitMaskBatch(b, op, mask, layout.batch.size), 2);
-    masks.push_back(routesKeys ? gather(b, mask, 3) : mask);
+/// An expert chooses among the routed tokens instead of all. Its route keeps
+/// its symbol, so whatever lies between its gather and its scatter keeps its
+/// type.
+Value RoutedClone::cloneForExpert(Builder &b, Value value) {
+  if (!layouts.isInside(value) || clones.contains(value))
+    return clones.lookup_or(value, value);
+  Operation *op = value.getDefiningOp();
+  auto expert = llvm::dyn_cast<RouteOp>(op);
+  mlir::IRMapping operands;
+  for (mlir::OpOperand &use : op->getOpOperands()) {
+    bool hasTokens =
+        expert ? layouts.isInside(use.get())
+               : llvm::isa<GatherOp>(op) && use.getOperandNumber() == 0;
+    operands.map(use.get(), hasTokens ? getByToken(b, use.get())
+                                      : cloneForExpert(b, use.get()));
   }
-  if (routesKeys) {
-    Value counts = b.reshapeAxes(route.getCounts(), 1, 1, {1, 1, 1});
-    masks.push_back(b.less(b.iota(route.getSlots()), counts));
-  }
-  double softcap = op.getSoftcap() ? op.getSoftcap()->convertToDouble() : 0;
-  double dropout = op.getDropout() ? op.getDropout()->convertToDouble() : 0;
-  Value result = b.attention(q, k, v, masks, op.getScale().convertToDouble(),
-                             softcap, dropout);
-  return b.reshape(result, getClonedShape(op));
+  Value isUsed = expert ? buildUsedSlots(b, route) : Value();
+  Operation *copy = builder.clone(*op, operands);
+  if (expert)
+    llvm::cast<RouteOp>(copy).getRealMutable().assign(isUsed);
+  for (auto [old, fresh] : llvm::zip(op->getResults(), copy->getResults()))
+    clones[old] = fresh;
+  return clones[value];
+}
+
+Value RoutedClone::clone(Builder &b, ScatterAddOp op) {
+  Value base = getByToken(b, op.getBase());
+  Value rows = cloneForExpert(b, op.getRows());
+  Value gates = op.getGates() ? cloneForExpert(b, op.getGates()) : Value();
+  Value updates = cloneForExpert(b, op.getUpdates());
+  Value sum = ScatterAddOp::create(builder, b.loc, base.getType(), updates,
+                                   base, rows, gates);
+  return b.reshape(sum, getClonedShape(op));
 }
 
 Value RoutedClone::cloneAlongAxis(Builder &b, Operation *op) {
@@ -191,7 +152,7 @@ Value RoutedClone::cloneAlongAxis(Builder &b, Operation *op) {
 Value RoutedClone::clone(Builder &b, Operation *op) {
   Value result = op->getResult(0);
   return llvm::TypeSwitch<Operation *, Value>(op)
-      .Case<TransposeOp, TakeOp, MatMulOp, AttentionOp>(
+      .Case<TransposeOp, TakeOp, MatMulOp, AttentionOp, ScatterAddOp>(
           [&](auto known) { return clone(b, known); })
       .Case([&](ReshapeOp reshape) {
         return b.reshape(get(reshape.getInput()), getClonedShape(result));

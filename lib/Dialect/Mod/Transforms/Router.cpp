@@ -16,8 +16,10 @@ static constexpr double rmsEpsilon = 1e-6;
 
 static std::mt19937_64 makeEngine(const RouterId &id, bool isPredictor) {
   SmallVector<int64_t> words = {id.seed, id.block};
-  if (id.unit == RoutedUnit::Mlp || isPredictor)
+  if (id.unit >= RoutedUnit::Mlp || isPredictor)
     words.append({int64_t(id.unit), isPredictor});
+  if (id.expert)
+    words.push_back(id.expert);
   std::seed_seq seeds(words.begin(), words.end());
   return std::mt19937_64(seeds);
 }
@@ -66,9 +68,30 @@ Value mod::buildScores(Builder &b, Value x, Router router, const RouterId &id) {
   return b.add(b.squeeze(scores, 2), bias);
 }
 
+Value mod::buildExpertScores(Builder &b, Value x, int64_t experts, bool hasNoOp,
+                             const RouterId &id) {
+  std::mt19937_64 engine = makeEngine(id, /*isPredictor=*/false);
+  std::string name = toText(routerPrefix, id.label);
+  int64_t entries = experts + hasNoOp;
+  Value weight =
+      b.weight(name + ".weight", drawWeights(engine, {getWidth(x), entries}));
+  Value bias = b.weight(name + ".bias", makeZeros(experts));
+  Value logits = b.matmul(b.toF32(x), weight);
+
+  // Each expert's logit, less the log of the sum of the others' exponentials.
+  Value own = b.iota(experts, 1);
+  Value isOwn = b.equal(own, b.iota(entries));
+  Value others = b.select(isOwn, -1e30, b.unsqueeze(logits, 2));
+  Value largest = b.map(Fn::StopGradient, b.reduce(Reduction::Max, others, 3));
+  Value sum =
+      b.reduce(Reduction::Sum, b.map(Fn::Exp, b.sub(others, largest)), 3);
+  Value rest = b.squeeze(b.add(b.map(Fn::Log, sum), largest), 3);
+  return b.add(b.sub(b.slice(logits, 2, 0, experts), rest), bias);
+}
+
 std::pair<Value, Value> mod::findRouterInput(RouteOp route) {
   Value x = route.getScores(), rms;
-  while (llvm::isa_and_present<MapOp, ReshapeOp>(x.getDefiningOp())) {
+  while (llvm::isa_and_present<MapOp, ReshapeOp, SliceOp>(x.getDefiningOp())) {
     if (MapOp quotient = getMap(x, Fn::Div))
       rms = quotient.getInputs()[1];
     x = x.getDefiningOp()->getOperand(0);
@@ -105,8 +128,9 @@ static Value buildLogits(RouteOp route, const RouterId &id) {
 bool mod::setSelection(RouteOp route, Selection select, int64_t seed) {
   bool isNew = select == Selection::Predictor && !route.getLogits();
   if (isNew)
-    route.getLogitsMutable().assign(buildLogits(
-        route, {route.getLabel(), route.getBlock(), route.getUnit(), seed}));
+    route.getLogitsMutable().assign(
+        buildLogits(route, {route.getLabel(), route.getBlock(), route.getUnit(),
+                            seed, route.getExpert()}));
   route.setSelect(select);
   return isNew;
 }
@@ -127,6 +151,19 @@ Value mod::buildGates(Builder &b, RouteOp route, Gate gate) {
   if (gate == Gate::Sigmoid)
     return soft;
   return b.add(b.sub(soft, b.map(Fn::StopGradient, soft)), 1.0);
+}
+
+Value mod::buildUsedSlots(Builder &b, RouteOp route) {
+  Value slots = b.iota(route.getSlots());
+  return b.less(slots, b.unsqueeze(route.getCounts(), 1));
+}
+
+Value mod::buildPositions(Builder &b, RouteOp route) {
+  RouteOp outer = route.getOuter();
+  if (!outer)
+    return route.getRows();
+  return GatherOp::create(b.builder, b.loc, buildPositions(b, outer),
+                          route.getRows());
 }
 
 static bool dependsOnInput(Value value) {

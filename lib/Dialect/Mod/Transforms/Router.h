@@ -13,12 +13,17 @@ struct RouterId {
   std::string label;
   int64_t block;
   RoutedUnit unit;
-  int64_t seed;
+  int64_t seed, expert = 0;
 };
 
 /// The B x S scores of `x`, which is B x S x D, from a new router.
 mlir::Value buildScores(nn::Builder &b, mlir::Value x, Router router,
                         const RouterId &id);
+
+/// The B x S x `experts` scores of a new router for a mixture. Each is the
+/// log-odds of its share of a softmax, which has a further entry if `hasNoOp`.
+mlir::Value buildExpertScores(nn::Builder &b, mlir::Value x, int64_t experts,
+                              bool hasNoOp, const RouterId &id);
 
 /// The tokens that a route's router reads, and what it divides them by, if
 /// anything. A random router reads none, so its unit's stream stands in.
@@ -30,6 +35,13 @@ void remarkOnNewPredictors(mlir::func::FuncOp model);
 
 /// The B x K gates of a route's tokens.
 mlir::Value buildGates(nn::Builder &b, RouteOp route, Gate gate);
+
+/// Which of a route's B x K slots are in use.
+mlir::Value buildUsedSlots(nn::Builder &b, RouteOp route);
+
+/// A route's rows as positions in the sequence, even if they count the slots of
+/// another.
+mlir::Value buildPositions(nn::Builder &b, RouteOp route);
 
 /// Which of B x S tokens are not padding, or null if all are real. A token is
 /// padding if a mask that depends on an input hides it from itself.

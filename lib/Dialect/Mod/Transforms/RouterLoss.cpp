@@ -24,6 +24,9 @@ static Value buildTargets(Builder &b, RouteOp route) {
                        route.getKeepFirst(), route.getBlock());
     topK.setKeepLast(route.getKeepLast());
     topK.setUnit(route.getUnit());
+    topK.setExpert(route.getExpert());
+    if (route.getControls())
+      topK.getControlsMutable().assign(route.getControls());
     if (route.getEarlier())
       topK.getEarlierMutable().assign(route.getEarlier());
   }

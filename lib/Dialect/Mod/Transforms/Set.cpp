@@ -25,32 +25,47 @@ namespace {
 struct Set final : BranchPass<mod::impl::SetPassBase<Set>> {
   using BranchPass::BranchPass;
 
-  void runOnBranch(mlir::func::FuncOp model) override {
+  /// The routes of `unit` in the listed blocks, block by block.
+  SmallVector<SmallVector<RouteOp>> findRoutes(mlir::func::FuncOp model) {
     auto wanted = RoutedUnit(
-        OptionText(unit, "block").asChoice({"block", "attention", "mlp"}));
+        OptionText(unit, "block")
+            .asChoice({"block", "attention", "mlp", "keys", "expert"}));
     llvm::MapVector<int64_t, SmallVector<RouteOp>> byBlock;
     for (RouteOp route : getRoutes(model))
       if (!unit.hasValue() || route.getUnit() == wanted)
         byBlock[route.getBlock()].push_back(route);
     require(!byBlock.empty(), "option 'unit': no route has the unit ",
             stringifyRoutedUnit(wanted));
+    require(wanted != RoutedUnit::Keys || !gate.hasValue(),
+            "option 'gate': that of keys is chosen by --mod-convert");
+    return llvm::map_to_vector(
+        OptionText(blocks, "all").asBlocks(llvm::to_vector(byBlock.keys())),
+        [&](int64_t block) { return byBlock[block]; });
+  }
 
+  void runOnBranch(mlir::func::FuncOp model) override {
+    bool anyNew = false;
     SmallVector<RouteOp> routes;
     SmallVector<size_t> counts;
-    for (int64_t block :
-         OptionText(blocks, "all").asBlocks(llvm::to_vector(byBlock.keys()))) {
-      routes.append(byBlock[block]);
-      counts.push_back(byBlock[block].size());
+    for (SmallVector<RouteOp> &own : findRoutes(model)) {
+      for (RouteOp route : own)
+        if (select.hasValue())
+          anyNew |= setSelection(route, OptionText(select).asSelection());
+      if (!unit.hasValue())
+        llvm::erase_if(own, [](RouteOp route) { return !route.isDepth(); });
+      routes.append(own);
+      if (!own.empty())
+        counts.push_back(own.size());
     }
-    SmallVector<Capacity> capacities =
-        OptionText(capacity, "1").asCapacities(counts);
+    for (const auto *option : {&capacity, &keepFirst, &keepLast, &gate})
+      require(!routes.empty() || !option->hasValue(), "option '",
+              option->getArgStr(),
+              "': only experts are routed there, so give unit=expert");
 
-    bool anyNew = false;
-    for (auto [route, share] : llvm::zip(routes, capacities)) {
+    for (auto [route, share] :
+         llvm::zip(routes, OptionText(capacity, "1").asCapacities(counts))) {
       if (capacity.hasValue())
         route.setCapacity(share.str());
-      if (select.hasValue())
-        anyNew |= setSelection(route, OptionText(select).asSelection());
       if (keepFirst.hasValue())
         route.setKeepFirst(OptionText(keepFirst).asInteger(0));
       if (keepLast.hasValue())

@@ -112,6 +112,17 @@ std::optional<TokenLayout> TokenLayouts::infer(Operation *op) const {
                      (isInside(b) && get(b).isOn(getRank(b) - 2));
         return unless(mixes, inferBroadcast(op));
       })
+      .Case([&](RouteOp route) -> Result {
+        if (route.getUnit() != RoutedUnit::Expert ||
+            !isInside(route.getScores()))
+          return std::nullopt;
+        return TokenLayout{get(route.getScores()).batch,
+                           {1, 1, route.getSlots()}};
+      })
+      .Case<GatherOp, ScatterAddOp>([&](Operation *) -> Result {
+        Value like = op->getOperand(1); // The rows, or the base.
+        return isInside(like) ? Result(get(like)) : std::nullopt;
+      })
       .Case([&](AttentionOp attention) -> Result {
         if (!isInside(attention.getQuery()) ||
             llvm::any_of(attention.getMasks(),

@@ -56,7 +56,7 @@ static Value addInTurn(TransformerBlock &block) {
 }
 
 SmallVector<Unit> mod::findUnits(TransformerBlock &block,
-                                 ArrayRef<RoutedUnit> kinds) {
+                                 ArrayRef<RoutedUnit> kinds, StringRef remedy) {
   if (kinds[0] == RoutedUnit::Block)
     return {{RoutedUnit::Block, block.input, block.input, block.output}};
 
@@ -74,7 +74,7 @@ SmallVector<Unit> mod::findUnits(TransformerBlock &block,
       require(starts.size() > 1 &&
                   llvm::none_of(getOpsBetween(starts.back(), block.output),
                                 llvm::IsaPred<AttentionOp>),
-              "it does not end with a residual MLP; use unit=block");
+              "it does not end with a residual MLP", remedy);
       units.push_back({kind, starts.back(), starts.back(), block.output});
     }
   }

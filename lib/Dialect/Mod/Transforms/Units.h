@@ -18,9 +18,10 @@ struct Unit {
 
 /// The units of `kinds`. A block that adds its attention and its MLP to the
 /// stream at once is first rewritten to add one after the other, which gives it
-/// a new output. Throws if the block has no such sublayer.
-SmallVector<Unit> findUnits(TransformerBlock &block,
-                            ArrayRef<RoutedUnit> kinds);
+/// a new output. Throws, suggesting `remedy`, if the block has no such
+/// sublayer.
+SmallVector<Unit> findUnits(TransformerBlock &block, ArrayRef<RoutedUnit> kinds,
+                            StringRef remedy = "");
 
 } // namespace mod
 

@@ -1,0 +1,63 @@
+//===- Causality.cpp - What cannot be decoded -----------------------------===//
+
+#include "Causality.h"
+
+#include "mod/Dialect/NN/Evaluate.h"
+
+using namespace mod;
+using namespace mod::nn;
+using mlir::Operation;
+using mlir::Value;
+
+void mod::checkCausal(RouteOp route) {
+  require(route.getSelect() != Selection::TopK, "router ", route.getLabel(),
+          " selects by top-k, which looks at later tokens; use "
+          "--mod-set=select=threshold or select=predictor");
+  require(route.getKeepLast() == 0, "router ", route.getLabel(),
+          " keeps the last tokens, which are not known yet; use "
+          "--mod-set=keep-last=0");
+}
+
+bool mod::mixesTokens(Operation *op, function_ref<bool(Dim)> hasTokens) {
+  if (auto axis = op->getAttrOfType<mlir::IntegerAttr>("axis"))
+    return hasTokens(getDim(op->getOperand(0), axis.getInt()));
+  if (llvm::isa<MatMulOp, NormOp>(op))
+    return hasTokens(getDim(op->getOperand(0), -1));
+  return llvm::isa<ConvOp, PutOp>(op) &&
+         hasTokens(product(getShape(op->getOperand(0))));
+}
+
+namespace {
+struct FewTokens final : Probe {
+  Dim bind(const Dim &size) const override {
+    return size.substitute([](const Atom *) { return Dim(4); });
+  }
+  std::optional<Scalar> guess(Operation *, ArrayRef<Dim>) const override {
+    return std::nullopt;
+  }
+};
+} // namespace
+
+/// Whether `mask` is known to hide a key, even if only one of its terms is.
+static bool hides(Value mask, ArrayRef<Dim> outer) {
+  Index index = getBroadcastIndex(mask, outer);
+  FewTokens probe;
+  if (std::optional<Scalar> known = evaluate(mask, index, &probe))
+    return isFloat(mask) ? std::get<double>(*known) <= hidingAddend
+                         : std::get<Dim>(*known) == 0;
+  Operation *op = mask.getDefiningOp();
+  if (isView(op))
+    return hides(op->getOperand(0), getSourceIndex(op, index));
+  return (getMap(mask, Fn::And) || getMap(mask, Fn::Add)) &&
+         llvm::any_of(op->getOperands(),
+                      [&](Value term) { return hides(term, index); });
+}
+
+void mod::checkCausal(ArrayRef<Value> masks) {
+  for (auto [query, key] : {std::pair(0, 1), {2, 3}})
+    require(
+        llvm::any_of(
+            masks, [&](Value mask) { return hides(mask, {0, 0, query, key}); }),
+        "it lets a token see later ones, so the model is not causal; "
+        "compile it without --decode");
+}

@@ -1,0 +1,40 @@
+//===- Cost.h - What a block costs, dense and routed ------------*- C++ -*-===//
+
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_COST_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_COST_H
+
+#include "Blocks.h"
+#include "mod/Dialect/NN/Evaluate.h"
+
+namespace mod {
+
+/// The FLOPs of matrix products, at two per multiply-add, and the bytes of keys
+/// and values.
+struct Cost {
+  Dim flops, kvBytes;
+};
+
+/// `routed` is in terms of the K of each routed unit. Keys and experts count at
+/// their capacities. `dense` has the same experts, and no other router.
+struct BlockCost {
+  /// Only a label: a probe cannot tell a long window from no window.
+  bool isCausal;
+  Cost dense, routed;
+};
+
+BlockCost measureBlock(const TransformerBlock &block);
+
+/// Values for a model's symbols. Any other, such as a cache's length, is 0.
+struct Sizes final : nn::Probe {
+  int64_t operator()(const Dim &dim) const;
+  Dim bind(const Dim &size) const override { return (*this)(size); }
+  /// As if every token were selected.
+  std::optional<nn::Scalar> guess(mlir::Operation *op,
+                                  ArrayRef<Dim> index) const override;
+
+  llvm::DenseMap<const Atom *, int64_t> values;
+};
+
+} // namespace mod
+
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_COST_H
