@@ -13,6 +13,8 @@ MODELS = {
     "google-bert/bert-base-uncased": "BertModel",
     "google/vit-base-patch16-224": "ViTForImageClassification",
     "Xenova/all-MiniLM-L6-v2": None,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "DistilBertForSequenceClassification",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "LlamaForCausalLM",
 }
 
 
@@ -60,7 +62,7 @@ def fetch(name: str) -> Path:
     import torch
     import transformers
 
-    model = getattr(transformers, class_name).from_pretrained(name)
+    model = getattr(transformers, class_name).from_pretrained(name, dtype=torch.float32)
     model.config.use_cache = False
     example = {"input_ids": torch.arange(14).reshape(2, 7), "attention_mask": torch.ones(2, 7, dtype=torch.int64)}
     if model.main_input_name == "pixel_values":

@@ -55,7 +55,7 @@ def find_largest_error(name: str, path: Path, library: Path) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("models", nargs="*", default=list(MODELS)[:4], help=", ".join(MODELS))
     paths = {name: fetch(name) for name in parser.parse_args().models}
     print("| Model | File | Convert | Compile | Error, dense | Error, routed |\n|---|--:|--:|--:|--:|--:|")
     passed = True

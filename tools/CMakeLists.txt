@@ -6,3 +6,6 @@ foreach(tool mod-opt mod-compile mod-run)
   set_target_properties(${tool} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS ${tool})
 endforeach()
+
+find_package(Python3 COMPONENTS Interpreter)
+configure_file(mod-fit/mod-fit.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/mod-fit @ONLY)

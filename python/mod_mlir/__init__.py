@@ -1,8 +1,21 @@
 """Converts ONNX transformers to Mixture-of-Depths form, compiles them and runs them. `mod_mlir.torch` trains them."""
 
 from ._device import DeviceArray
+from ._fit import FitResult, fit
 from ._model import Model, compile, load
 from ._session import Launch
-from ._tools import CompilerWarning, Error, convert
+from ._tools import CompilerWarning, Error, add_experts, convert
 
-__all__ = ["CompilerWarning", "DeviceArray", "Error", "Launch", "Model", "compile", "convert", "load"]
+__all__ = [
+    "CompilerWarning",
+    "DeviceArray",
+    "Error",
+    "FitResult",
+    "Launch",
+    "Model",
+    "add_experts",
+    "compile",
+    "convert",
+    "fit",
+    "load",
+]

@@ -1,0 +1,120 @@
+"""Compares mod-fit's routing with random routers, and with deleting whole units, at equal FLOPs and training."""
+
+import argparse
+import itertools
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fit_tasks import TASKS, Batch, Task, score
+from hub_models import fetch
+from mod_mlir._fit.data import Data
+from mod_mlir._fit.options import Options
+from mod_mlir._fit.plan import Frontier, Plan, Survey, count_flops
+from mod_mlir._fit.run import measure_units
+from mod_mlir._fit.scores import Contestant
+from mod_mlir._fit.sources import open_source
+from mod_mlir._fit.student import Student
+from mod_mlir._fit.subject import Saving, Subject, Unit, call
+from mod_mlir._fit.trials import BATCHES, Trials
+
+PROBED_BATCHES = {"classifier": 24, "embedder": 48, "language": 16}
+SAMPLES = {"classifier": 872, "embedder": 512, "language": 16}
+TRIALS = 12
+METHODS = ("mod-fit", "Random routers", "Deleting units")
+
+
+class Counted:
+    """Runs a routed model, and counts the tokens that its units take."""
+
+    def __init__(self, contestant: Contestant) -> None:
+        self._contestant, self._tokens = contestant, 0
+        self._taken: Counter[Unit] = Counter()
+
+    def __call__(self, batch: Batch) -> Tensor:
+        outputs = call(self._contestant.model, batch)
+        self._tokens += int(batch["attention_mask"].sum())
+        self._taken.update({unit: int(each.sum()) for unit, each in self._contestant.get_routes(outputs).items()})
+        return next(iter(outputs.values()))
+
+    def get_flops(self, savings: Mapping[Unit, Saving]) -> float:
+        return count_flops(savings, self._contestant.plan, {u: n / self._tokens for u, n in self._taken.items()})
+
+
+def randomize(survey: Survey) -> Survey:
+    """Gaussian weights, as --mod-convert draws them. An infinite spread keeps them from learning."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        unit: found._replace(
+            router=torch.randn(found.router.shape, generator=generator) / len(found.router) ** 0.5,
+            spread=torch.full_like(found.spread, torch.inf),
+        )
+        for unit, found in survey.items()
+    }
+
+
+def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
+    options = Options(**task.get_options(args.data, folder), flops=task.flops, threads=args.threads)
+    subject = Subject(fetch(task.model), folder, options)
+    data = Data.shuffle(open_source(options.data, subject, options), options.seed)
+    select = "threshold" if subject.generates else "topk"
+    survey = measure_units(subject, data, itertools.islice(data.batches(), PROBED_BATCHES[task.kind]), select, 0)
+    savings = subject.find_savings(data.get_typical())
+    lessons = [(each, subject.teach(each)) for each in itertools.islice(data.repeat(0), args.steps or task.steps)]
+
+    def train(routers: Survey, plan: Plan) -> Counted:
+        student = Student(subject, routers, plan, options.rank, options.seed)
+        student.calibrate(data.batches())
+        for step, (batch, dense) in enumerate(lessons):
+            student.learn(batch, dense.clone(), step / len(lessons))
+        return Counted(Contestant.compile(subject, plan, student.get_passes()))
+
+    trials = Trials(subject, survey, itertools.islice(data.repeat(1), BATCHES)) if subject.generates else None
+
+    def make_plan(found: Survey, flops: float) -> Plan:
+        if trials:
+            *_, found = itertools.islice(trials.improve(found, flops), TRIALS)
+        return Frontier.of(found, select).meet(flops)
+
+    whole = {unit: found._replace(choices=found.choices[:1]) for unit, found in survey.items()}
+    runners = {}
+    for budget in task.budgets:
+        # Whole units cannot meet a budget exactly, so the others get what they leave.
+        deleted = make_plan(whole, budget)
+        plan = make_plan(survey, Frontier.of(whole, select).get_flops(deleted))
+        for method, pair in zip(METHODS, [(survey, plan), (randomize(survey), plan), (survey, deleted)], strict=True):
+            runners[f"{method} {budget}"] = train(*pair)
+
+    def run_dense(batch: Batch) -> Tensor:
+        return next(iter(call(subject.dense, batch).values()))
+
+    batches = task.load_test(args.data, SAMPLES[task.kind], 4 if task.kind == "language" else 32)
+    found = score(task, {"dense": run_dense, **runners}, batches)
+    for budget in task.budgets:
+        keys = [f"{method} {budget}" for method in METHODS]
+        flops = ", ".join(f"{runners[key].get_flops(savings):.3f}" for key in keys)
+        cells = [f"{found[key].show_merit()} ({found[key].show_divergence()})".removesuffix(" ()") for key in keys]
+        name = task.model.rpartition("/")[2]
+        print(f"| {name} | {found['dense'].show_merit()} | {flops} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with sst2_{train,dev}.tsv and wikitext2_{valid,test}.txt")
+    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--steps", type=int, help="instead of each model's own number")
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    print(f"| Model | Dense | FLOPs of each | {' | '.join(METHODS)} |\n|---|--:|--:|--:|--:|--:|")
+    for name in args.models:
+        with tempfile.TemporaryDirectory() as folder:
+            run(TASKS[name], args, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

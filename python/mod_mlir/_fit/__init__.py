@@ -1,0 +1,27 @@
+"""Fits routing to a pretrained model. Only `options`, `result` and `command` import without the `fit` extra.
+
+`run` leads through the stages: `subject` opens the model and `data` the user's files, `survey` measures each unit,
+`plan` spends the budget, `trials` corrects both, `student` distils, `scores` judges, and `report` shows the outcome.
+"""
+
+from typing import Any
+
+from .._tools import Error, PathLike
+from .options import Options
+from .result import FitResult
+
+__all__ = ["FitResult", "fit"]
+
+
+def fit(source: PathLike, target: PathLike, **options: Any) -> FitResult:
+    """Routes the dense model `source` as far as a budget allows, and writes it to `target`.
+
+    The options are mod-fit's flags, with underscores: `data`, and `flops` or `max_loss`, are required.
+    """
+    settings = Options(**options)
+    try:
+        from .run import Run
+
+        return Run(source, target, settings).execute()
+    except ModuleNotFoundError as error:
+        raise Error(f"fitting needs the module {error.name}: pip install 'mod-mlir[fit]'") from None

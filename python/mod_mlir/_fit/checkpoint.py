@@ -1,0 +1,73 @@
+"""What an interrupted fit resumes from."""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._tools import Error
+from .options import Options
+from .plan import Choice, Finding
+from .subject import Unit
+
+_VERSION = 1
+# A fit may resume with other values for these.
+_FREE_OPTIONS = ("data", "minutes", "report", "second_data", "threads", "quiet")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path` at once."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def make_key(weights: Path, options: Options) -> str:
+    """A hash of the weights, the data and the options."""
+    chosen = {name: str(value) for name, value in asdict(options).items() if name not in _FREE_OPTIONS}
+    key, data = hashlib.sha1(repr(chosen).encode()), Path(options.data)
+    if data.is_dir():
+        images = [file for file in sorted(data.rglob("*")) if file.is_file() and "checkpoint" not in file.name]
+        key.update(repr([(file.name, file.stat().st_size) for file in images]).encode())
+    for path in (weights, data):
+        if path.is_file():
+            with path.open("rb") as file:
+                key.update(hashlib.file_digest(file, "sha1").digest())
+    return key.hexdigest()
+
+
+class Checkpoint:
+    def __init__(self, target: Path, key: str) -> None:
+        self.path, self._key = target.with_name(target.name + ".checkpoint"), key
+
+    def load(self) -> dict[str, Any] | None:
+        if not self.path.exists():
+            return None
+        try:
+            with torch.serialization.safe_globals([Unit, Choice, Finding]):
+                saved = torch.load(self.path, weights_only=True)
+            version, key = saved["version"], saved["key"]
+        except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, TypeError):
+            raise Error(f"{self.path} is damaged, or is not a checkpoint; remove it to start again") from None
+        if version != _VERSION:
+            raise Error(f"{self.path} has version {version}, and this mod-fit reads {_VERSION}")
+        if key != self._key:
+            raise Error(f"{self.path} is from a fit of another model, data or options; remove it to start again")
+        return dict(saved["state"])
+
+    def save(self, state: dict[str, Any]) -> None:
+        with replacing(self.path) as partial, partial.open("wb") as file:
+            torch.save({"version": _VERSION, "key": self._key, "state": state}, file)
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)

@@ -1,0 +1,55 @@
+"""mod-fit: routes a pretrained model as far as a budget allows, from some of your data and no labels."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from dataclasses import MISSING, fields
+from typing import NoReturn
+
+from .._tools import Error
+from . import fit
+from .options import Options
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}; see --help")
+
+
+def _build_parser() -> _Parser:
+    parser = _Parser(prog="mod-fit", description=__doc__.partition(": ")[2].capitalize(), allow_abbrev=False)
+    parser.add_argument("source", metavar="MODEL", help="a dense .onnx or .mlir file")
+    parser.add_argument("-o", dest="target", metavar="FILE", required=True, help="the routed .onnx or .mlir file")
+    for each in fields(Options):
+        flag, about = f"--{each.name.replace('_', '-')}", dict(each.metadata)
+        if about["type"] is bool:
+            parser.add_argument(flag, action="store_true", help=about["help"])
+        elif each.default is MISSING:
+            parser.add_argument(flag, required=True, **about)
+        else:
+            about["help"] += f" (default: {each.default})" if each.default else ""
+            parser.add_argument(flag, default=each.default, **about)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        options = vars(_build_parser().parse_args(arguments))
+        result = fit(**options)
+    except (Error, OSError) as error:
+        print(f"error: {str(error).removeprefix('error: ')}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("error: interrupted; the same command resumes", file=sys.stderr)
+        return 1
+    for warning in result.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    print(f"{options['target']}: {len(result.capacities)} routed units, {result.flops:.1%} of the blocks' FLOPs")
+    print(f"{result.loss_name} on held-back data: {result.loss:.4f}, after {result.steps} steps")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

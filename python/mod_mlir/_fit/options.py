@@ -1,0 +1,80 @@
+"""What a user can ask of a fit. The command's flags are made from these fields."""
+
+# ruff: noqa: RUF009
+# `_option` returns a field.
+
+import codecs
+import math
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
+
+from .._tools import Error, PathLike
+
+
+def _option(summary: str, default: Any = None, kind: type = str, choices: Sequence[str] | None = None) -> Any:
+    return field(default=default, metadata={"help": summary, "type": kind, "choices": choices})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    data: PathLike = _option("text, JSON Lines, CSV, TSV, a folder of images, or .npz tensors", MISSING)
+    flops: float | None = _option("the share of the blocks' dense FLOPs to keep", kind=float)
+    max_loss: float | None = _option("instead, save the most within this KL in nats, or 1 - cosine", kind=float)
+    tokenizer: PathLike | None = _option("a Hugging Face name or folder, for text")
+    processor: PathLike | None = _option("a Hugging Face name or folder, for images")
+    column: str | Sequence[str] | None = _option("the column of text, or two with a comma; numbers if no header")
+    separator: str | None = _option("between columns, if it is not a comma, semicolon, tab or bar")
+    encoding: str | None = _option("of text that is neither UTF-8 nor marked")
+    pooling: str | None = _option("distil the embedding, pooled so", choices=("mean", "cls", "last", "none"))
+    output_name: str | None = _option("the model's output to distil, if not its logits or its first")
+    length: int | None = _option("the most tokens in a sequence; 256, or the model's limit", kind=int)
+    select: str | None = _option("threshold if the model generates, else topk", choices=("topk", "threshold"))
+    rank: int = _option("of the adapters; 0 leaves the model's weights as they are", 16, int)
+    minutes: float = _option("the time to take", 10, float)
+    steps: int | None = _option("stop training after so many steps, if there is time for them", kind=int)
+    report: PathLike | None = _option("an HTML file to write")
+    second_data: PathLike | None = _option("other data, read likewise, on which the report also scores the model")
+    seed: int = _option("for the order of the data, and all else that is drawn", 0, int)
+    threads: int = _option("0 is one per core", 0, int)
+    quiet: bool = _option("show no progress", False, bool)
+
+    def __post_init__(self) -> None:
+        if (self.flops is None) == (self.max_loss is None):
+            raise Error("expected one of the options '--flops' and '--max-loss'")
+        if self.second_data and not self.report:
+            raise Error("option '--second-data' needs --report")
+        for each in fields(self):
+            choices = each.metadata["choices"]
+            if choices and getattr(self, each.name) not in (None, *choices):
+                self._reject(each.name, " or ".join(choices))
+        for name, most in (("flops", 1), ("max_loss", math.inf), ("minutes", math.inf)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and 0 < value < most):
+                self._reject(name, "a number above 0" + (" and below 1" if most == 1 else ""))
+        for name, least in (("length", 2), ("rank", 0), ("steps", 0), ("seed", 0), ("threads", 0)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and least <= value < 2**31):
+                self._reject(name, f"an integer of at least {least}")
+        if len(self.columns) > 2 or not all(self.columns):
+            self._reject("column", "one column or two")
+        if self.separator is not None and len(self.delimiter) != 1:
+            self._reject("separator", "one character")
+        try:
+            b"".decode(codecs.lookup(self.encoding or "utf-8").name)
+        except LookupError:
+            self._reject("encoding", "an encoding such as cp1252")
+
+    def _reject(self, name: str, expected: str) -> None:
+        raise Error(f"option '--{name.replace('_', '-')}': expected {expected}, got '{getattr(self, name)}'")
+
+    @property
+    def columns(self) -> list[str]:
+        if self.column is None:
+            return []
+        names = self.column if isinstance(self.column, list | tuple) else str(self.column).split(",")
+        return [str(name).strip() for name in names]
+
+    @property
+    def delimiter(self) -> str:
+        return "\t" if self.separator in ("tab", "\\t") else self.separator or ""

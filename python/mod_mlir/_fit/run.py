@@ -1,0 +1,245 @@
+"""The stages of a fit, in the time that it has."""
+
+import itertools
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._tools import Error, PathLike
+from . import report, review, trials
+from .checkpoint import Checkpoint, make_key, replacing
+from .clock import Clock
+from .data import Batch, Data
+from .options import Options
+from .plan import Frontier, Plan, Survey
+from .probe import Probe
+from .result import FitResult
+from .scores import Contestant, evaluate, find_collapses
+from .sources import open_source
+from .student import Student
+from .subject import Subject
+from .survey import make_survey
+
+# Shares of the time.
+_PROBING, _TRYING, _SCORING, _REPORTING = 0.12, 0.13, 0.03, 0.09
+_PROBED_TOKENS, _PROBED_BYTES, _SCORED_BATCHES = 32768, 2 << 30, 32
+# Under --max-loss, so many plans are trained in turn, each sized by the loss of the one before.
+_ROUNDS, _MOST_ROUNDS = 3, 12
+_LEAST_CALIBRATIONS = 8
+# Thresholds take a share of the tokens that varies with the data.
+_FLOPS_SLACK = 0.02
+_SECONDS_BETWEEN_SAVES = 10
+
+
+@dataclass
+class _State:
+    """What a checkpoint holds."""
+
+    survey: Survey
+    elapsed: float = 0
+    round: int = 0
+    allowed: float = 0
+    """The damage that this round's plan may have."""
+    progress: float = 0
+    """Through this round's training."""
+    student: dict[str, Any] | None = None
+    last: dict[str, Any] | None = None
+    """The student of the round before."""
+    best: tuple[float, float, dict[str, Any]] | None = None
+    """The FLOPs, allowed damage and student of the best round that kept within --max-loss."""
+
+
+@contextmanager
+def _using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _check_paths(source: Path, target: Path, options: Options) -> None:
+    """Now, rather than when the time is spent."""
+    inputs = [Path(each) for each in (source, options.data, options.second_data) if each is not None]
+    for path in inputs:
+        if not path.exists():
+            raise Error(f"cannot read {path}: no such file")
+    if target.suffix not in (".onnx", ".mlir"):
+        raise Error(f"cannot write {target}: expected a name that ends in .onnx or .mlir")
+    for path in [target, *([Path(options.report)] if options.report else [])]:
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise Error(f"cannot write {path}: expected a file in a folder that can be written")
+        if path.resolve() in (each.resolve() for each in inputs):
+            raise Error(f"cannot write {path}: the fit uses that file already")
+        inputs.append(path)
+
+
+def measure_units(subject: Subject, data: Data, batches: Iterable[Batch], select: str, seed: int) -> Survey:
+    savings = subject.find_savings(data.get_typical())
+    probe = Probe(subject, savings, seed)
+    for batch in batches:
+        probe.add(batch, data.source.count_tokens(batch))
+        if sum(probe.lengths) >= min(_PROBED_TOKENS, _PROBED_BYTES / probe.bytes_per_token):
+            break
+    return make_survey(probe, subject, savings, select)
+
+
+class Run:
+    def __init__(self, source: PathLike, target: PathLike, options: Options) -> None:
+        self._source, self._target, self._options = Path(source), Path(target), options
+        _check_paths(self._source, self._target, options)
+
+    def execute(self) -> FitResult:
+        self._clock, result = Clock(self._options.minutes, self._options.quiet), None
+        try:
+            with tempfile.TemporaryDirectory(prefix="mod-mlir-") as folder, _using_threads(self._options.threads):
+                self._open(Path(folder))
+                result = self._finish(self._meet_flops() if self._options.flops else self._meet_loss())
+                self._checkpoint.remove()
+                return result
+        finally:
+            self._clock.close(finished=result is not None)
+
+    def _open(self, folder: Path) -> None:
+        options, clock = self._options, self._clock
+        clock.show("compiling the dense model")
+        self._subject = subject = Subject(self._source, folder, options)
+        self._compile_seconds = clock.elapsed
+        clock.show("reading the data")
+        self._data, self._held = Data.shuffle(open_source(options.data, subject, options), options.seed).split()
+        if options.max_loss:  # The rounds are judged on other samples than the result is.
+            self._data, self._judged = self._data.split()
+        self._second = None
+        if options.second_data:
+            self._second = Data.shuffle(open_source(options.second_data, subject, options), options.seed)
+        self._savings = subject.find_savings(self._data.get_typical())
+        self._checkpoint = Checkpoint(self._target, make_key(subject.weights, options))
+
+        select = options.select or ("threshold" if subject.generates else "topk")
+        if saved := self._checkpoint.load():
+            self._state = _State(**saved)
+            clock.add(self._state.elapsed - clock.elapsed)
+            clock.show(f"resuming from {self._checkpoint.path}")
+        else:
+            batches = clock.ration(self._data.batches(), _PROBING, "measuring the units")
+            survey = measure_units(subject, self._data, batches, select, options.seed)
+            self._state = _State(self._try_plans(survey) if subject.generates else survey)
+        self._frontier = Frontier.of(self._state.survey, select)
+
+    def _try_plans(self, survey: Survey) -> Survey:
+        frontier, most = Frontier.of(survey, "topk"), self._options.max_loss
+        flops = frontier.get_flops(frontier.allow(most) if most else frontier.meet(self._options.flops or 1))
+        self._clock.show("compiling for trials")
+        batches = itertools.islice(self._data.repeat(self._options.seed + 1), trials.BATCHES)
+        surveys = trials.Trials(self._subject, survey, batches).improve(survey, flops)
+        return deque(self._clock.ration(surveys, _TRYING, "trying plans"), maxlen=1)[0]
+
+    def _save(self) -> None:
+        self._state.elapsed = self._clock.elapsed
+        self._checkpoint.save(vars(self._state))
+
+    def _find_deadline(self) -> float:
+        """For all training. What follows it takes its shares of the time, and some compiling."""
+        share, builds = (_REPORTING, 1 + review.BUILDS) if self._options.report else (_SCORING, 2)
+        return self._clock.total * (1 - share) - 2 * builds * self._compile_seconds
+
+    def _make_student(self, plan: Plan) -> Student:
+        self._clock.show("compiling the routed model")
+        return Student(self._subject, self._state.survey, plan, self._options.rank, self._options.seed)
+
+    def _train(self, plan: Plan, deadline: float, steps: int | None) -> Student:
+        """The learning rate falls to nothing by the last step, or by the deadline if that comes first."""
+        state, clock = self._state, self._clock
+        self._save()
+        student = self._make_student(plan)
+        if state.student:
+            student.load_state(state.student)
+        elif state.last and steps != 0:
+            student.load_weights(state.last["weights"])
+        batches = self._data.repeat(self._options.seed + state.round, skip=student.steps)
+        student.calibrate(self._data.batches())
+        start, first, seconds, loss = clock.elapsed, state.progress, 0.0, None
+        while student.steps != steps and clock.elapsed + seconds < deadline:
+            began = clock.elapsed
+            by_time = first + (1 - first) * (began - start) / (deadline - start)
+            state.progress = max(by_time if steps is None else 0, student.steps / steps if steps else 0)
+            if steps and (steps - student.steps) * seconds > deadline - began:
+                state.progress = max(state.progress, by_time)
+            batch = next(batches)
+            newest = student.learn(batch, self._subject.teach(batch), state.progress)
+            loss, seconds = newest if loss is None else 0.9 * loss + 0.1 * newest, clock.elapsed - began
+            clock.show(f"distilling, step {student.steps}, loss {loss:.4f}", at_once=False)
+            if clock.elapsed - state.elapsed > _SECONDS_BETWEEN_SAVES:
+                state.student = student.get_state()
+                self._save()
+        student.calibrate(batches, _LEAST_CALIBRATIONS)
+        state.student = student.get_state()
+        self._save()
+        return student
+
+    def _meet_flops(self) -> Student:
+        assert self._options.flops
+        return self._train(self._frontier.meet(self._options.flops), self._find_deadline(), self._options.steps)
+
+    def _meet_loss(self) -> Student:
+        """If no trained round keeps within the loss, ever lighter plans follow, untrained."""
+        state, clock, most, steps = self._state, self._clock, self._options.max_loss, self._options.steps
+        assert most
+        state.allowed = state.allowed or 2 * most
+        while state.round < _ROUNDS or not state.best:
+            plan = self._frontier.allow(state.allowed)
+            if not plan.capacities and state.round < _ROUNDS:
+                state.allowed = self._frontier.get_least_damage()
+                continue
+            if not plan.capacities or state.round == _MOST_ROUNDS:
+                self._checkpoint.remove()
+                raise Error(f"option '--max-loss': no routing was found that loses as little as {most}")
+            left = _ROUNDS - state.round
+            judging = _SCORING * clock.total + 2 * self._compile_seconds
+            deadline = clock.elapsed + (self._find_deadline() - clock.elapsed) / max(left, 1) - judging
+            student = self._train(plan, deadline, (steps and steps // _ROUNDS) if left > 0 else 0)
+            batches = clock.ration(itertools.islice(self._judged.batches(), _SCORED_BATCHES), _SCORING, "judging")
+            contestant = Contestant.compile(self._subject, plan, student.get_passes())
+            (score,) = evaluate(self._subject, [contestant], batches)
+            flops = score.get_flops(self._savings)
+            if score.loss <= most and (not state.best or flops < state.best[0]):
+                state.best = flops, state.allowed, student.get_state()
+            room = 0.95 * most / max(score.loss, 1e-12)
+            state.allowed = self._frontier.get_damage(plan) * min(room, 8 if left > 1 else 0.5)
+            state.round, state.progress, state.student, state.last = state.round + 1, 0, None, state.student
+        student = self._make_student(self._frontier.allow(state.best[1]))
+        student.load_state(state.best[2])
+        return student
+
+    def _finish(self, student: Student) -> FitResult:
+        subject, clock, options = self._subject, self._clock, self._options
+        clock.show("compiling the result")
+        fitted = Contestant.compile(subject, student.plan, student.get_passes())
+        if options.report:
+            found = review.review(subject, student, fitted, self._held, self._second, clock, _REPORTING)
+            score, warnings = found.score, found.warnings
+        else:
+            batches = clock.ration(itertools.islice(self._held.batches(), _SCORED_BATCHES), _SCORING, "scoring")
+            (score,) = evaluate(subject, [fitted], batches)
+            warnings = find_collapses(score, "held-back data")
+        if not student.steps and options.steps != 0 and not options.max_loss:
+            warnings.append("there was no time to train; give more --minutes")
+        flops = score.get_flops(self._savings)
+        if options.flops and flops > options.flops + _FLOPS_SLACK:
+            warnings.append(f"on held-back data the model takes {flops:.1%} of the FLOPs, which is over the budget")
+        clock.show(f"writing {self._target}")
+        subject.write(student.get_passes(), self._target)
+        if options.report:
+            with replacing(Path(options.report)) as partial:
+                partial.write_text(report.render(self._source.name, subject, self._savings, found), encoding="utf-8")
+        capacities = {str(unit): capacity for unit, capacity in student.plan.capacities.items()}
+        return FitResult(flops, score.loss, subject.objective.name, capacities, student.steps, warnings)

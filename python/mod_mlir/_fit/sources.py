@@ -1,0 +1,203 @@
+"""Text, images and tensors, as the inputs of a model."""
+
+import copy
+import itertools
+import random
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._session import Port
+from .._tools import Error, PathLike
+from ..torch._kernels import get_type
+from .data import Batch, Source
+from .options import Options
+from .rows import Row, read_rows
+from .subject import Subject
+
+_DEFAULT_LENGTH = 256
+# More than a fit of hours can use. Of a longer file, a seeded part is tokenized.
+_MOST_CHARACTERS = 20_000_000
+_IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+
+
+def open_source(name: PathLike, subject: Subject, options: Options) -> Source:
+    path = Path(name)
+    source: Source
+    if path.is_dir():
+        source = Images(path, subject, options)
+    elif path.suffix.lower() == ".npz":
+        source = Tensors(path, subject)
+    else:
+        source = Text(path, subject, options)
+    source.name, source.batch_size = str(path), _get_size(subject.inputs[0], 0)
+    return source
+
+
+def _get_size(port: Port, axis: int) -> int | None:
+    return port.shape[axis] if axis < len(port.shape) and port.shape[axis] > 0 else None
+
+
+def _load_pretrained(kind: str, flag: str, name: PathLike | None, path: Path) -> Any:
+    if name is None:
+        raise Error(f"{path} needs the option '--{flag}': the model's Hugging Face name, or a folder")
+    import transformers
+
+    try:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # Each layer below raises kinds of its own.
+        raise Error(f"option '--{flag}': cannot load '{name}': {str(error).strip().splitlines()[0]}") from None
+
+
+class Text(Source):
+    """A sample is a row. For a model that generates, it is a stretch of all rows, with line breaks between them."""
+
+    def __init__(self, path: Path, subject: Subject, options: Options) -> None:
+        self._ports = self._find_ports(path, subject.inputs)
+        self._fixed = _get_size(self._ports["ids"], 1)
+        self._limit, self.can_pad = subject.longest, "mask" in self._ports
+        length = self._fixed or options.length or min(_DEFAULT_LENGTH, self._limit)
+        rows = self._limit_size(read_rows(path, options), options.seed)
+        self._tokenizer = _load_pretrained("AutoTokenizer", "tokenizer", options.tokenizer, path)
+        self._types: list[list[int]] | None = None
+        if subject.generates or (self._fixed and not self.can_pad):
+            lines = ["\n".join(row) + "\n" for row in rows]
+            ids = self._tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
+            self._cut(list(itertools.chain.from_iterable(ids)), length)
+        else:
+            columns = map(list, zip(*dict.fromkeys(rows), strict=True))
+            found = self._tokenizer(*columns, truncation=True, max_length=length, return_token_type_ids=True)
+            self._ids, self._types = found["input_ids"], found["token_type_ids"]
+            self.lengths = [len(ids) for ids in self._ids]
+
+    @staticmethod
+    def _find_ports(path: Path, ports: Sequence[Port]) -> dict[str, Port]:
+        roles = {"mask": "mask", "type": "types", "segment": "types", "position": "positions"}
+        found: dict[str, Port] = {}
+        for port in ports:
+            role = next((role for word, role in roles.items() if word in port.name.lower()), "ids")
+            if role in found or len(port.shape) != 2 or (role == "ids" and get_type(port).is_floating_point):
+                raise Error(f"cannot make the input '{port.name}' from the text in {path}; give tensors in a .npz file")
+            found[role] = port
+        if "ids" not in found:
+            raise Error(f"the model has no input for the tokens of {path}; give tensors in a .npz file")
+        return found
+
+    @staticmethod
+    def _limit_size(rows: list[Row], seed: int) -> list[Row]:
+        share = _MOST_CHARACTERS / sum(len(cell) for row in rows for cell in row)
+        draw = random.Random(seed)
+        runs = [rows[start : start + 64] for start in range(0, len(rows), 64)]
+        return [row for run in runs if draw.random() < share for row in run] or runs[0]
+
+    def _find_wrapping(self) -> tuple[list[int], list[int]]:
+        """The special tokens before a text, and after it."""
+        found = self._tokenizer("a", return_special_tokens_mask=True)
+        ids, special = found["input_ids"], found["special_tokens_mask"]
+        if all(special):
+            return [], []
+        return ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]
+
+    def _cut(self, stream: list[int], length: int) -> None:
+        before, after = self._find_wrapping()
+        step = max(length - len(before) - len(after), 1)
+        self._ids = [before + stream[i : i + step] + after for i in range(0, len(stream) - step + 1, step)]
+        self._types, self.lengths = None, [len(ids) for ids in self._ids]
+
+    def collate(self, samples: Sequence[int]) -> Batch:
+        width = self._fixed or max(self.lengths[i] for i in samples)
+
+        def pad(rows: list[list[int]], value: int) -> torch.Tensor:
+            return torch.tensor([rows[i] + [value] * (width - len(rows[i])) for i in samples])
+
+        positions = torch.arange(width).repeat(len(samples), 1)
+        made = {
+            "ids": pad(self._ids, self._tokenizer.pad_token_id or 0),
+            "mask": positions < torch.tensor([[self.lengths[i]] for i in samples]),
+            "types": pad(self._types, 0) if self._types else torch.zeros_like(positions),
+            "positions": positions,
+        }
+        return {port.name: made[role].to(get_type(port)) for role, port in self._ports.items()}
+
+    def count_tokens(self, batch: Batch) -> int:
+        return int(batch[self._ports["ids"].name].shape[1])
+
+    def name_tokens(self, sample: int) -> list[str]:
+        return [self._tokenizer.decode([token]) for token in self._ids[sample]]
+
+    def recut(self, samples: Sequence[int], length: int) -> Source | None:
+        if self._fixed or length > self._limit:
+            return None
+        before, after = map(len, self._find_wrapping())
+        other = copy.copy(self)
+        other._cut([token for i in sorted(samples) for token in self._ids[i][before : -after or None]], length)
+        return other if other.lengths else None
+
+
+class Images(Source):
+    """Every picture under a folder. Each is read when it is needed."""
+
+    def __init__(self, path: Path, subject: Subject, options: Options) -> None:
+        if len(subject.inputs) != 1 or len(subject.inputs[0].shape) != 4:
+            names = [port.name for port in subject.inputs]
+            raise Error(f"{path} is a folder, which should hold images, but the model takes {names}")
+        self._port = subject.inputs[0]
+        visible = (f for f in path.rglob("*") if not any(part[0] == "." for part in f.relative_to(path).parts))
+        self._files = sorted(f for f in visible if f.suffix.lower() in _IMAGE_SUFFIXES and f.is_file())
+        if not self._files:
+            raise Error(f"{path} holds no images: expected files that end in {', '.join(_IMAGE_SUFFIXES)}")
+        self._processor = _load_pretrained("AutoImageProcessor", "processor", options.processor, path)
+        for file in self._files:  # Now, rather than minutes into the fit.
+            self._read(file, decode=False)
+        self.lengths = [subject.count_tokens(self.collate([0]))] * len(self._files)
+
+    @staticmethod
+    def _read(file: Path, decode: bool = True) -> Any:
+        from PIL import Image, ImageOps
+
+        try:
+            with Image.open(file) as image:
+                return ImageOps.exif_transpose(image).convert("RGB") if decode else image.verify()
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise Error(f"cannot read the image {file}: {error}") from None
+
+    def collate(self, samples: Sequence[int]) -> Batch:
+        pixels = self._processor([self._read(self._files[i]) for i in samples], return_tensors="pt")["pixel_values"]
+        return {self._port.name: pixels.to(get_type(self._port)).contiguous()}
+
+
+class Tensors(Source):
+    """An array for each input, with the samples along its first axis."""
+
+    def __init__(self, path: Path, subject: Subject) -> None:
+        try:
+            with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+                self._tensors = {port.name: self._read(path, file, port) for port in subject.inputs}
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise Error(f"cannot read {path} as arrays of numbers: {error}") from None
+        counts = {name: len(tensor) for name, tensor in self._tensors.items()}
+        if len(set(counts.values())) > 1 or not all(counts.values()):
+            raise Error(f"{path}: expected as many samples of each input, and some, got {counts}")
+        self.lengths = [subject.count_tokens(self.collate([0]))] * max(counts.values())
+
+    @staticmethod
+    def _read(path: Path, file: Any, port: Port) -> torch.Tensor:
+        if port.name not in file:
+            raise Error(f"{path} has no array for the input '{port.name}', only {list(file)}")
+        array, kind = file[port.name], get_type(port)
+        fits = array.ndim == len(port.shape) and all(
+            wanted in (-1, size) for wanted, size in zip(port.shape[1:], array.shape[1:], strict=True)
+        )
+        if not fits or array.dtype.kind not in ("biuf" if kind.is_floating_point else "biu"):
+            expected = f"{kind}{[-1, *port.shape[1:]]}".removeprefix("torch.")
+            raise Error(f"{path}: expected '{port.name}' to be {expected}, got {array.dtype}{list(array.shape)}")
+        if not np.isfinite(array).all():
+            raise Error(f"{path}: '{port.name}' holds a NaN or an infinity")
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False)).to(kind)
+
+    def collate(self, samples: Sequence[int]) -> Batch:
+        return {name: tensor[list(samples)] for name, tensor in self._tensors.items()}
