@@ -16,8 +16,8 @@ from hub_models import fetch
 SAMPLES = {"classifier": (872, 872), "embedder": (2048, 2048), "language": (64, 8)}
 
 
-def compiled(path: Path, threads: int) -> Runner:
-    model = mod_mlir.compile(path, threads=threads)
+def compiled(path: Path, threads: int, precision: str | None = None) -> Runner:
+    model = mod_mlir.compile(path, precision=precision, threads=threads)
     return lambda batch: torch.from_numpy(next(iter(model(**batch).values())))
 
 

@@ -122,6 +122,7 @@ def score(task: Task, runners: Mapping[str, Runner], batches: Sequence[Batch]) -
     for batch in batches:
         inputs, dense = {name: each for name, each in batch.items() if name != "labels"}, None
         for name, run in runners.items():
+            time.sleep(0.05)  # The last runner's threads stop spinning.
             start = time.perf_counter()
             output = run(inputs)
             outcomes[name].seconds += time.perf_counter() - start

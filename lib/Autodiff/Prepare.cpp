@@ -3,6 +3,7 @@
 #include "Prepare.h"
 
 #include "mod/Dialect/NN/Builder.h"
+#include "mod/Dialect/NN/WeightView.h"
 
 using namespace mod;
 using namespace mod::nn;

@@ -55,9 +55,8 @@ HostTensor TensorReader::readExternal(const onnx::TensorProto &tensor,
   return {dtype, shape, file->getBuffer().substr(offset, length), file};
 }
 
-HostTensor TensorReader::read(const onnx::TensorProto &tensor) try {
-  DType dtype = getDTypeFromOnnx(tensor.data_type());
-  llvm::SmallVector<int64_t> shape(tensor.dims().begin(), tensor.dims().end());
+HostTensor TensorReader::read(const onnx::TensorProto &tensor, DType dtype,
+                              llvm::ArrayRef<int64_t> shape) {
   if (tensor.data_location() == onnx::TensorProto::EXTERNAL)
     return readExternal(tensor, dtype, shape);
   if (tensor.has_raw_data())
@@ -79,6 +78,21 @@ HostTensor TensorReader::read(const onnx::TensorProto &tensor) try {
   else
     append(tensor.int32_data());
   return {dtype, shape, std::move(bytes)};
+}
+
+HostTensor TensorReader::read(const onnx::TensorProto &tensor) try {
+  llvm::SmallVector<int64_t> shape(tensor.dims().begin(), tensor.dims().end());
+  if (!hasNibbles(tensor))
+    return read(tensor, getDTypeFromOnnx(tensor.data_type()), shape);
+  bool isSigned = tensor.data_type() == 22;
+  int64_t count = HostTensor::getByteSize(DType::U8, shape);
+  HostTensor pairs = read(tensor, DType::U8, count - count / 2);
+  std::string bytes(count, 0);
+  for (int64_t i = 0; i < count; ++i) {
+    int nibble = *pairs.getElement(i / 2) >> i % 2 * 4 & 15;
+    bytes[i] = char(isSigned ? (nibble ^ 8) - 8 : nibble);
+  }
+  return {isSigned ? DType::I8 : DType::U8, shape, std::move(bytes)};
 } catch (const Error &error) {
   fail("tensor '", tensor.name(), "': ", error.what());
 }

@@ -20,6 +20,11 @@ inline constexpr llvm::StringLiteral headerAttr = "onnx.header";
 void readMessage(llvm::StringRef path, google::protobuf::Message &message,
                  llvm::StringRef kind);
 
+/// Whether it has ONNX's UINT4 or INT4, which are read as a byte each.
+inline bool hasNibbles(const onnx::TensorProto &tensor) {
+  return tensor.data_type() == 21 || tensor.data_type() == 22;
+}
+
 /// The data of the TensorProtos of one model.
 class TensorReader {
 public:
@@ -29,6 +34,8 @@ public:
   HostTensor read(const onnx::TensorProto &tensor);
 
 private:
+  HostTensor read(const onnx::TensorProto &tensor, DType dtype,
+                  llvm::ArrayRef<int64_t> shape);
   HostTensor readExternal(const onnx::TensorProto &tensor, DType dtype,
                           llvm::ArrayRef<int64_t> shape);
 

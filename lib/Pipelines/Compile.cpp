@@ -29,15 +29,28 @@ std::unique_ptr<Backend> mod::createBackend(mlir::ModuleOp module,
                                             const CompileOptions &options) {
   if (options.target == "sm_80") {
     require(options.cpu == "native", "option '--cpu' needs --target=cpu");
+    require(options.precision != Precision::Int8,
+            "option '--precision': int8 needs --target=cpu");
     return createGpuBackend(
         options.precision.value_or(getOwnPrecision(module)));
   }
   require(options.target == "cpu",
           "option '--target': expected cpu or sm_80, got '", options.target,
           "'");
-  require(options.precision.value_or(Precision::F32) == Precision::F32,
-          "option '--precision': the CPU computes products in f32 only");
-  return createCpuBackend(options.cpu);
+  require(
+      options.precision != Precision::TF32 &&
+          options.precision != Precision::F16,
+      "option '--precision': the CPU computes products in f32, bf16 or int8");
+  // The backward pass reads a matrix across its groups of codes.
+  bool keepsCodes =
+      !options.precision && !nn::hasGradients(nn::getModel(module));
+  require(options.precision != Precision::Int8 ||
+              !nn::hasGradients(nn::getModel(module)),
+          "option '--precision': int8 is too coarse for gradients");
+  return createCpuBackend(
+      options.cpu,
+      keepsCodes ? std::nullopt
+                 : std::optional(options.precision.value_or(Precision::F32)));
 }
 
 static void writeLibrary(ArrayRef<FuncOp> entries, const Backend &backend,
@@ -54,6 +67,7 @@ static void writeLibrary(ArrayRef<FuncOp> entries, const Backend &backend,
       writeWeights(entries, files.open(getWeightsPath(output)));
   runtime::Program program = buildProgram(entries, geometries, weights);
   program.target = backend.getTarget();
+  program.extensions = backend.getExtensions(code);
   std::string object =
       generateCode(code, backend.getMachine(), /*asText=*/backend.isGpu());
   if (backend.isGpu())

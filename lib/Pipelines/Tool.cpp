@@ -49,9 +49,10 @@ TargetFlags::TargetFlags(cl::OptionCategory &category)
               clEnumValN(Precision::F32, "f32", "Single precision"),
               clEnumValN(Precision::TF32, "tf32",
                          "10 bits of mantissa, on a GPU"),
-              clEnumValN(Precision::BF16, "bf16",
-                         "7 bits of mantissa, on a GPU"),
-              clEnumValN(Precision::F16, "f16", "Half precision, on a GPU")),
+              clEnumValN(Precision::BF16, "bf16", "7 bits of mantissa"),
+              clEnumValN(Precision::F16, "f16", "Half precision, on a GPU"),
+              clEnumValN(Precision::Int8, "int8",
+                         "Bytes, with scales for each token, on the CPU")),
           cl::cat(category)) {}
 
 bool TargetFlags::anyGiven() const {

@@ -2,6 +2,7 @@
 
 #include "Library.h"
 #include "mod/Dialect/NN/Model.h"
+#include "mod/Support/Matrix.h"
 #include "llvm/Support/xxhash.h"
 
 using namespace mod;
@@ -13,32 +14,66 @@ static const HostTensor &getData(mlir::Operation *op, StringRef name) {
   return nn::getWeights(op->getContext()).find(name)->second;
 }
 
+static Matrix getMatrix(kernel::PackOp op) {
+  Matrix matrix{getData(op, op.getName()),
+                {},
+                op.getOffset(),
+                op.getStrides()[0],
+                op.getStrides()[1]};
+  if (mlir::DenseI64ArrayAttr coding = op.getCodingAttr())
+    matrix.quantization = {getData(op, op.getScalesAttr()),
+                           getData(op, op.getZerosAttr()), coding[0], coding[1],
+                           coding[2]};
+  return matrix;
+}
+
+/// The panel of `count` columns from `first` on.
+static std::string packFloats(kernel::PackOp op, const Matrix &matrix,
+                              int64_t first, int64_t count) {
+  DType type = getDType(nn::getElement(op));
+  int64_t depth = op.getShape()[0], width = op.getPanel()[1],
+          word = op.getInterleave();
+  size_t bytes = getInfo(type).bytes;
+  std::string panel(llvm::alignTo(depth, op.getPanel()[0]) * width * bytes, 0);
+  for (int64_t k = 0; k < depth; ++k) {
+    char *row = &panel[(k / word * word * width + k % word) * bytes];
+    for (int64_t n = 0; n < count; ++n)
+      storeFloat(type, row + n * word * bytes, matrix.getFloat(k, first + n));
+  }
+  return panel;
+}
+
+static std::string packCodes(kernel::PackOp op, const Matrix &matrix,
+                             int64_t first, int64_t count) {
+  kernel::CodedPanel layout{op.getPanel()[0], op.getPanel()[1], op.getBits()};
+  int64_t depth = op.getShape()[0], perByte = 8 / layout.bits;
+  std::string panel(llvm::divideCeil(depth, layout.rows) * layout.getBytes(),
+                    0);
+  for (int64_t begin = 0; begin < depth; begin += layout.rows) {
+    char *group = &panel[begin / layout.rows * layout.getBytes()];
+    for (int64_t n = 0; n < count; ++n) {
+      Codes column = matrix.getCodes(
+          begin, std::min(begin + layout.rows, depth), first + n, layout.bits);
+      for (auto [k, code] : llvm::enumerate(column.codes)) {
+        size_t step = k / 4;
+        char &byte = group[(step / perByte * layout.width + n) * 4 + k % 4];
+        byte = char(byte | code << step % perByte * 4);
+      }
+      storeFloat(DType::F32, group + layout.getScalesOffset() + 4 * n,
+                 column.scale);
+      group[layout.getZerosOffset() + n] = char(column.zero);
+    }
+  }
+  return panel;
+}
+
 /// Gives `write` one panel at a time.
 static void pack(kernel::PackOp op, function_ref<void(StringRef)> write) {
-  const HostTensor &data = getData(op, op.getName());
-  DType from = data.getDType(), to = getDType(nn::getElement(op));
-  int64_t depth = op.getShape()[0], columns = op.getShape()[1],
-          width = op.getPanel()[1];
-  int64_t offset = op.getOffset(), rowStride = op.getStrides()[0],
-          columnStride = op.getStrides()[1];
-  size_t bytes = getInfo(to).bytes;
-  std::string panel;
-  for (int64_t first = 0; first < columns; first += width) {
-    panel.assign(llvm::alignTo(depth, op.getPanel()[0]) * width * bytes, 0);
-    for (int64_t k = 0; k < depth; ++k) {
-      for (int64_t n = 0, count = std::min(width, columns - first); n < count;
-           ++n) {
-        const char *source = data.getElement(offset + k * rowStride +
-                                             (first + n) * columnStride);
-        char *target = &panel[(k * width + n) * bytes];
-        if (from == DType::F32 && to == DType::F32)
-          std::memcpy(target, source, sizeof(float));
-        else
-          storeFloat(to, target, loadFloat(from, source));
-      }
-    }
-    write(panel);
-  }
+  Matrix matrix = getMatrix(op);
+  int64_t columns = op.getShape()[1], width = op.getPanel()[1];
+  for (int64_t first = 0; first < columns; first += width)
+    write((op.getBits() ? packCodes : packFloats)(
+        op, matrix, first, std::min(width, columns - first)));
 }
 
 WeightsLayout mod::writeWeights(ArrayRef<mlir::func::FuncOp> entries,

@@ -144,6 +144,10 @@ static bool isSupported(const std::string &target) {
       !__get_cpuid_count(7, 0, &a, &b, &c, &d) ||
       !hasAll(b, bit_AVX2 | bit_BMI2))
     return false;
+  if (target == "avx512vnni")
+    return hasAll(c, bit_AVX512VNNI);
+  if (target == "avx512bf16")
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && hasAll(a, bit_AVX512BF16);
   asm("xgetbv" : "=a"(savedState), "=d"(d) : "c"(0));
   constexpr unsigned ymmState = 0x06, zmmState = 0xe6;
   if (target == "avx2")
@@ -154,8 +158,11 @@ static bool isSupported(const std::string &target) {
 }
 
 std::unique_ptr<Device> mod::runtime::openCpu(const Model &model) {
-  if (!isSupported(model.program.target))
-    fail(MOD_UNSUPPORTED_DEVICE, "the library needs ", model.program.target,
-         ", which this processor lacks; compile it with another --cpu");
+  std::vector<std::string> needed = model.program.extensions;
+  needed.insert(needed.begin(), model.program.target);
+  for (const std::string &instructions : needed)
+    if (!isSupported(instructions))
+      fail(MOD_UNSUPPORTED_DEVICE, "the library needs ", instructions,
+           ", which this processor lacks; compile it with another --cpu");
   return std::make_unique<Cpu>(model);
 }

@@ -14,7 +14,7 @@ class TargetMachine;
 namespace mod {
 
 /// The precision of matrix products.
-enum class Precision : uint8_t { F32, TF32, BF16, F16 };
+enum class Precision : uint8_t { F32, TF32, BF16, F16, Int8 };
 
 class Backend {
 public:
@@ -22,6 +22,11 @@ public:
 
   /// What the runtime must find: avx2, avx512 or sm_80.
   virtual std::string getTarget() const = 0;
+  /// And the further instructions, by LLVM's names, that `code` has.
+  virtual std::vector<std::string>
+  getExtensions(const llvm::Module &code) const {
+    return {};
+  }
   virtual bool isGpu() const = 0;
   /// How its matmuls want their operands stored.
   virtual kernel::FusePassOptions getLayout() const = 0;
@@ -50,8 +55,10 @@ inline std::string getCountFunctionName(StringRef name) {
   return toText(name, "_count");
 }
 
-/// `cpu` is native, avx2, avx512, or LLVM's name for a processor.
-std::unique_ptr<Backend> createCpuBackend(StringRef cpu);
+/// `cpu` is native, avx2, avx512, or LLVM's name for a processor. Without a
+/// `precision`, quantised weights keep their codes, and other products are f32.
+std::unique_ptr<Backend> createCpuBackend(StringRef cpu,
+                                          std::optional<Precision> precision);
 
 /// For sm_80.
 std::unique_ptr<Backend> createGpuBackend(Precision precision);

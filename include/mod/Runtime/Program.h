@@ -105,6 +105,8 @@ struct Decoding {
 struct Program {
   /// avx2, avx512, or a GPU architecture such as sm_80.
   std::string target;
+  /// What a CPU needs besides: avx512vnni, avx512bf16.
+  std::vector<std::string> extensions;
   /// What to say after "index N", by the check that a status word names.
   std::vector<std::string> checks;
   int64_t weightsHash = 0, weightsBytes = 0;
@@ -114,8 +116,8 @@ struct Program {
   std::vector<Entry> entries;
   Decoding decoding;
   auto fields() {
-    return std::tie(target, checks, weightsHash, weightsBytes, kernels, images,
-                    entries, decoding);
+    return std::tie(target, extensions, checks, weightsHash, weightsBytes,
+                    kernels, images, entries, decoding);
   }
 };
 

@@ -6,6 +6,7 @@
 #include "mlir/Dialect/Math/Transforms/Passes.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 #include "mod/Codegen/Backend.h"
+#include "llvm/IR/Module.h"
 #include "llvm/Target/TargetMachine.h"
 #include "llvm/TargetParser/Host.h"
 #include "llvm/TargetParser/X86TargetParser.h"
@@ -46,14 +47,21 @@ void Function::copyRow(mlir::Region &region, SmallVector<Lanes> leading,
 namespace {
 class CpuBackend final : public Backend {
 public:
-  CpuBackend(const Isa &isa, StringRef tuning)
-      : isa(isa), tuning(tuning),
+  CpuBackend(const Isa &isa, StringRef tuning,
+             std::optional<Precision> precision)
+      : isa(isa), tuning(tuning), precision(precision),
         machine(createMachine(hostTriple, isa.level, "")) {}
 
   std::string getTarget() const override { return isa.name.str(); }
+  std::vector<std::string>
+  getExtensions(const llvm::Module &code) const override;
   bool isGpu() const override { return false; }
   kernel::FusePassOptions getLayout() const override {
-    return {"f32", depthUnroll, unsigned(isa.getPanelWidth())};
+    return {"f32", depthUnroll, unsigned(isa.getPanelWidth()), /*step=*/false,
+            !precision                     ? "codes"
+            : precision == Precision::BF16 ? "bf16"
+            : precision == Precision::Int8 ? "int8"
+                                           : ""};
   }
   llvm::TargetMachine &getMachine() const override { return *machine; }
   Shape emit(mlir::func::FuncOp source, mlir::ModuleOp module) const override;
@@ -65,11 +73,25 @@ private:
   Vals beginFunction(Emitter &e, StringRef name, mlir::func::FuncOp source,
                      ArrayRef<mlir::Type> others) const;
 
-  const Isa &isa;
+  Isa isa;
   std::string tuning;
+  std::optional<Precision> precision;
   std::unique_ptr<llvm::TargetMachine> machine;
 };
 } // namespace
+
+/// Only the kernels that use an extension may have it, so that an f32 library
+/// runs without.
+std::vector<std::string>
+CpuBackend::getExtensions(const llvm::Module &code) const {
+  std::set<std::string> names;
+  for (const llvm::Function &function : code)
+    if (StringRef feature =
+            function.getFnAttribute("target-features").getValueAsString();
+        feature.consume_front("+"))
+      names.insert(feature.str());
+  return {names.begin(), names.end()};
+}
 
 Vals CpuBackend::beginFunction(Emitter &e, StringRef name,
                                mlir::func::FuncOp source,
@@ -118,6 +140,10 @@ Shape CpuBackend::emit(mlir::func::FuncOp source, mlir::ModuleOp module) const {
       begin = values.pop_back_val();
   Function runner(e, isa, source, values, scratch);
   LLVM::ReturnOp::create(e, kernel->run(runner, begin, end).value);
+  if (!runner.extension.empty())
+    llvm::cast<LLVM::LLVMFuncOp>(module.getBody()->back())
+        .setTargetFeaturesAttr(LLVM::TargetFeaturesAttr::get(
+            e.getContext(), toText("+", runner.extension)));
   return {kernel->serialItems, kernel->grain, runner.scratchBytes};
 }
 
@@ -133,10 +159,11 @@ void CpuBackend::legalize(mlir::ModuleOp module) const {
           "cannot expand the kernels' functions");
 }
 
-std::unique_ptr<Backend> mod::createCpuBackend(StringRef cpu) {
+std::unique_ptr<Backend>
+mod::createCpuBackend(StringRef cpu, std::optional<Precision> precision) {
   if (cpu == avx512.name || cpu == avx2.name)
     return std::make_unique<CpuBackend>(cpu == avx2.name ? avx2 : avx512,
-                                        "generic");
+                                        "generic", precision);
   SmallVector<StringRef> features;
   llvm::StringMap<bool> host = llvm::sys::getHostCPUFeatures();
   if (cpu == "native") {
@@ -153,6 +180,8 @@ std::unique_ptr<Backend> mod::createCpuBackend(StringRef cpu) {
   }
   require(llvm::is_contained(features, "avx2"), "option '--cpu': ", cpu,
           " lacks AVX2");
-  return std::make_unique<CpuBackend>(
-      llvm::is_contained(features, "avx512vl") ? avx512 : avx2, cpu);
+  Isa isa = llvm::is_contained(features, "avx512vl") ? avx512 : avx2;
+  isa.hasVnni = llvm::is_contained(features, "avx512vnni");
+  isa.hasBf16 = llvm::is_contained(features, "avx512bf16");
+  return std::make_unique<CpuBackend>(isa, cpu, precision);
 }

@@ -17,6 +17,8 @@ struct Isa {
   /// Floats in a vector.
   int64_t lanes;
   TileShape matmul, attention;
+  /// Whether it has the dot products of bytes, and of bf16.
+  bool hasVnni = false, hasBf16 = false;
 
   int64_t getPanelWidth() const { return matmul.vectors * lanes; }
 };
@@ -49,6 +51,8 @@ public:
   using Regions::e;
   const Isa &isa;
   Dim scratchBytes;
+  /// The instructions that it has used beyond the level of `isa`, if any.
+  StringRef extension;
 
 private:
   Val emit(kernel::ReduceOp op) override;

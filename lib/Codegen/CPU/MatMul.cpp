@@ -17,10 +17,14 @@ public:
   explicit MatMul(kernel::MatMulOp op)
       : Product({op.getColumns(), op.getPacked(), op.getRhs(), op.getEpilogue(),
                  getExtent(op.getDepth()).getConstant(), op.getTransposed(),
-                 op.getNarrow()}),
+                 op.getNarrow()},
+                Words::of(op)),
         op(op), isShared(op.getShared() || op.getPacked()),
         // An odd number of lines spreads the rows over L1's sets.
-        stride(chunk / floatsPerLine % 2 ? chunk : chunk + floatsPerLine) {}
+        stride(
+            (llvm::divideCeilSigned(words->getRowLength(chunk), floatsPerLine) |
+             1) *
+            floatsPerLine) {}
 
 private:
   Val countRows(Function &f);
@@ -48,6 +52,8 @@ private:
   Val allRows;
   /// The batch and the row that each row of the block is, and its copy.
   Memory batches, rows, left;
+  /// A row on its way to becoming words.
+  Memory floats;
 };
 } // namespace
 
@@ -65,6 +71,7 @@ Val MatMul::prepare(Function &f) {
   batches = f.allocate(f.e.getI64Type(), blockRows);
   rows = f.allocate(f.e.getI64Type(), blockRows);
   left = f.allocateFloats(blockRows * stride);
+  floats = f.allocateFloats(words->perWord > 1 ? words->perWord * chunk : 0);
   allRows = countRows(f);
   return f.get(op.getDepth());
 }
@@ -94,9 +101,16 @@ Product::Block MatMul::findBlock(Function &f, Val number) {
 }
 
 void MatMul::copyBlock(Function &f, const Block &block, Val start, Val depth) {
+  int64_t perWord = words->perWord, lanes = f.isa.lanes;
+  Val count = minimum(f.get(op.getDepth()) - start * perWord, depth * perWord);
+  if (perWord > 1)
+    f.e.loop(divideUp(count, lanes) * lanes, depth * perWord, lanes,
+             [&](Val i) { (floats + i).store(f.e.real(0, lanes)); });
   f.e.loop(0, block.count, 1, [&](Val i) {
-    f.copyRow(op.getLhs(), getResultRow(block, i), start, depth,
-              left + i * stride);
+    Memory row = left + i * stride;
+    f.copyRow(op.getLhs(), getResultRow(block, i), start * perWord, count,
+              perWord > 1 ? floats : row);
+    words->convert(f, floats, depth, chunk, row);
   });
   // The rest of the last tile is computed too, and must hold no denormals.
   int64_t tile = f.isa.matmul.rows;

@@ -17,7 +17,8 @@ class Outer final : public Product {
 public:
   explicit Outer(kernel::OuterOp op)
       : Product(
-            {op.getColumns(), {}, op.getRhs(), op.getEpilogue(), std::nullopt}),
+            {op.getColumns(), {}, op.getRhs(), op.getEpilogue(), std::nullopt},
+            std::make_unique<Words>()),
         op(op) {}
 
 private:

@@ -12,13 +12,15 @@ static constexpr int64_t deepestUnchunked = 896;
 /// and so take small chunks.
 static constexpr int64_t mostPanels = 16, deepestChunk = 192;
 
-Product::Product(const Operands &operands) : operands(operands) {
-  int64_t depth = std::max<int64_t>(operands.depth.value_or(deepestChunk), 1);
+Product::Product(const Operands &operands, std::unique_ptr<Words> format)
+    : words(std::move(format)), operands(operands) {
+  int64_t depth =
+      std::max<int64_t>(words->count(operands.depth.value_or(deepestChunk)), 1);
   isChunked =
       !operands.depth || (depth > deepestUnchunked && !operands.isNarrow);
   int64_t chunks = isChunked ? llvm::divideCeilSigned(depth, deepestChunk) : 1;
-  chunk =
-      int64_t(llvm::alignTo(llvm::divideCeil(depth, chunks), floatsPerLine));
+  chunk = int64_t(llvm::alignTo(llvm::divideCeil(depth, chunks),
+                                std::lcm(floatsPerLine, words->unit)));
   grain = 2; // Each range copies its block again.
 }
 
@@ -34,7 +36,9 @@ Product::Panel Product::getPanel(Function &f, Val number, Val start, Val turn) {
     return {number, start, depth, copies + (turn & 1) * (chunk * width)};
   Val rows = divideUp(total, depthUnroll) * depthUnroll;
   return {number, start, depth,
-          f.getMemory(operands.packed) + (number * rows + start) * width};
+          f.getMemory(operands.packed).as(f.e.getF32Type()) +
+              (number * words->getPanelOffset(f, rows) +
+               words->getPanelOffset(f, start))};
 }
 
 /// Copies a vector's worth of rows from `k` on, a row at a time.
@@ -150,20 +154,9 @@ void Product::finish(Function &f, const Block &block, Val first, Val panel,
 
 /// Adds the product of the tile at `row`. `fetch` runs once for each turn.
 Tile Product::multiply(Function &f, Tile sums, Val row, const Panel &panel,
-                       function_ref<void(Val)> fetch) {
-  int64_t width = f.isa.getPanelWidth();
-  TileRows rows = getTileRows(f, row);
-  sums.values = f.e.loop(
-      0, panel.depth, depthUnroll, sums.values, [&](Val k, Vals carried) {
-        Tile tile(sums.shape, std::move(carried));
-        fetch(k);
-        for (int64_t step = 0; step < depthUnroll; ++step)
-          tile.addProduct(
-              rows.start + k * rows.depthStride + step * rows.depthStride,
-              rows.rowStride, panel.memory + k * width + step * width);
-        return tile.values;
-      });
-  return sums;
+                       Fetch fetch) {
+  return words->multiply(f, std::move(sums), getTileRows(f, row), panel.memory,
+                         panel.depth, chunk, finished, fetch);
 }
 
 /// With few rows the weights set the pace, so every turn asks for a whole
@@ -172,12 +165,14 @@ Tile Product::multiply(Function &f, Tile sums, Val row, const Panel &panel,
 void Product::streamPanel(Function &f, const Block &block, const Panel &panel) {
   constexpr int64_t floatsAhead = 1024, one = 256;
   TileShape full = f.isa.matmul;
-  int64_t width = f.isa.getPanelWidth();
+  int64_t turn = words->getPanelOffset(f, f.e.integer(depthUnroll))
+                     .getConstant()
+                     .value_or(0);
   auto runTile = [&](TileShape shape, Val row, Memory ahead, Val pace) {
     finish(f, block, row, panel.number,
            multiply(f, Tile::zeros(f, shape), row, panel, [&](Val k) {
-             Memory place = ahead + k * pace / one * width;
-             for (int64_t i = 0; i < depthUnroll * width; i += floatsPerLine)
+             Memory place = ahead + words->getPanelOffset(f, k * pace / one);
+             for (int64_t i = 0; i < turn; i += floatsPerLine)
                f.prefetch(place + i);
            }));
   };
@@ -187,9 +182,12 @@ void Product::streamPanel(Function &f, const Block &block, const Panel &panel) {
   });
   f.e.when(block.count > 1, [&] {
     Val tiles = divideUp(block.count, full.rows);
-    Memory ahead = panel.memory + select(tiles > 1, total * width, floatsAhead);
+    Memory ahead =
+        panel.memory +
+        select(tiles > 1, words->getPanelOffset(f, total), floatsAhead);
     f.e.loop(0, tiles, 1, [&](Val tile) {
-      runTile(full, tile * full.rows, ahead + tile * total / tiles * width,
+      runTile(full, tile * full.rows,
+              ahead + words->getPanelOffset(f, tile * total / tiles),
               one / tiles);
     });
   });
@@ -214,7 +212,7 @@ void Product::runTiles(Function &f, const Block &block, const Panel &panel,
       });
     e.when(isLast, [&] { prefetchEpilogue(f, block, row, panel.number); });
     Val ahead = minimum(row / shape.rows * share, next.depth);
-    Val line = ahead * width / floatsPerLine;
+    Val line = words->getPanelOffset(f, ahead) / floatsPerLine;
     sums = multiply(f, sums, row, panel, [&](Val k) {
       prefetch(f, block, next, line + k / depthUnroll);
     });
@@ -254,7 +252,9 @@ Val Product::run(Function &f, Val begin, Val end) {
   finished = f.allocateFloats(f.isa.matmul.rows * width);
   copies = f.allocateFloats(operands.packed ? 0 : 2 * chunk * width);
   partial = f.allocateFloats(isChunked ? mostPanels * blockRows * width : 0);
-  total = prepare(f);
+  elements = prepare(f);
+  total =
+      operands.depth ? f.e.integer(words->count(*operands.depth)) : elements;
 
   Val panels = countPanels(f);
   return f.e.loopWhile(
@@ -269,6 +269,6 @@ Val Product::run(Function &f, Val begin, Val end) {
                  [&] { runPanels(f, block, first, first + count); });
         Val columns =
             minimum(f.get(operands.columns) - first * width, count * width);
-        return {item + count, state[1] + block.count * columns * total};
+        return {item + count, state[1] + block.count * columns * elements};
       })[1];
 }

@@ -16,7 +16,7 @@
 #ifndef MOD_LIB_CODEGEN_CPU_PRODUCT_H
 #define MOD_LIB_CODEGEN_CPU_PRODUCT_H
 
-#include "Cpu.h"
+#include "Words.h"
 
 namespace mod::codegen::cpu {
 
@@ -32,23 +32,18 @@ protected:
   struct Block {
     Val batch, first, count;
   };
-  /// Where the rows of a tile lie in the copy of their block.
-  struct TileRows {
-    Memory start;
-    int64_t rowStride, depthStride;
-  };
   struct Operands {
     mlir::Value columns, packed;
     mlir::Region &rhs, &epilogue;
-    /// If it is static.
+    /// In elements, if it is static.
     std::optional<int64_t> depth;
     bool isTransposed = false, isNarrow = false;
   };
 
-  explicit Product(const Operands &operands);
+  Product(const Operands &operands, std::unique_ptr<Words> format);
 
   virtual Val countBlocks(Function &f) = 0;
-  /// Runs once for a range, and returns the depth.
+  /// Runs once for a range, and returns the depth in elements.
   virtual Val prepare(Function &f) = 0;
   virtual Block findBlock(Function &f, Val number) = 0;
   /// The copy must be finite up to whole tiles and `depthUnroll` steps.
@@ -59,7 +54,8 @@ protected:
   virtual Leading getRhsRow(const Block &block, Val k) = 0;
   virtual Leading getResultRow(const Block &block, Val row) = 0;
 
-  /// The depth at a time.
+  std::unique_ptr<Words> words;
+  /// The depth at a time. From here on, depths are in words.
   int64_t chunk;
 
 private:
@@ -82,7 +78,7 @@ private:
   void finish(Function &f, const Block &block, Val first, Val panel,
               const Tile &sums);
   Tile multiply(Function &f, Tile sums, Val row, const Panel &panel,
-                function_ref<void(Val)> fetch);
+                Fetch fetch);
   void runTiles(Function &f, const Block &block, const Panel &panel,
                 const Panel &next, Memory saved);
   void streamPanel(Function &f, const Block &block, const Panel &panel);
@@ -90,7 +86,7 @@ private:
 
   Operands operands;
   bool isChunked;
-  Val total;
+  Val elements, total;
   Memory copies, partial, finished;
 };
 

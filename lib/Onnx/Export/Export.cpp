@@ -76,6 +76,7 @@ void mod::exportOnnx(mlir::ModuleOp module, StringRef path,
   auto branches = getBranches(nn::getModel(module));
   for (mlir::func::FuncOp model : branches) {
     checkSlotsStayApart(model);
+    expandQuantized(model);
     expandComposites(model);
   }
   onnx::ModelProto proto;

@@ -13,6 +13,13 @@ using Initializers = std::vector<std::pair<Name, HostTensor>>;
 /// Spells the ops that ONNX lacks as --nn-raise and runtimes recognise them.
 void expandComposites(mlir::func::FuncOp model);
 
+/// Leaves no `nn.dequantize`. A product that ONNX Runtime can run on codes
+/// becomes a placeholder of its left operand and new weights, which
+/// `writeCodedProduct` writes.
+void expandQuantized(mlir::func::FuncOp model);
+Name writeCodedProduct(NodeWriter &w, mlir::Operation *placeholder,
+                       ArrayRef<Name> inputs, onnx::ModelProto &proto);
+
 /// Writes `graph`, adds its functions to `proto`, and returns its initializers.
 Initializers writeGraph(mlir::func::FuncOp model, onnx::ModelProto &proto,
                         onnx::GraphProto &graph);

@@ -260,6 +260,9 @@ Name GraphWriter::write(Operation *op) {
       .Case<SoftmaxOp>(along("Softmax"))
       .Case([&](WeightOp weight) { return names[weight]; })
       .Case([&](GatherOp) { return call("Gather", in).output(0); })
+      .Case([&](mlir::UnrealizedConversionCastOp) {
+        return writeCodedProduct(w, op, in, proto);
+      })
       .Case([&](IotaOp) { return w.iota(getSizes(shape)); })
       .Case([&](MatMulOp) { return w("MatMul", in); })
       .Case([&](BroadcastOp) { return w("Expand", {in[0], getSizes(shape)}); })

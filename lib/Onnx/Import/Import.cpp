@@ -7,6 +7,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Quantized.h"
 #include "Schema.h"
 #include "Subsets.h"
 #include "Weights.h"
@@ -71,6 +72,7 @@ private:
   mlir::OpBuilder builder;
   mlir::func::FuncOp model;
   WeightTable weights;
+  QuantizedValues quantized;
   unsigned callDepth = 0;
 };
 } // namespace
@@ -138,6 +140,7 @@ void Importer::importNode(const onnx::NodeProto &proto, Scope &scope) {
       scope.prefix + (proto.name().empty() ? firstOutput : proto.name());
   try {
     Node node(nn::Builder(builder, locate(name)), model);
+    node.quantized = &quantized;
     node.opset = schema.getOpset();
     node.followsCache = choice && choice->value;
     node.outputCount = proto.output_size();
@@ -146,6 +149,11 @@ void Importer::importNode(const onnx::NodeProto &proto, Scope &scope) {
       bool absent = input.empty() ||
                     (scope.values.contains(input) && !scope.values[input]);
       node.inputs.push_back(absent ? Value() : scope.lookup(input));
+      require(!quantized.nibbles.contains(node.inputs.back()) ||
+                  proto.op_type() == "DequantizeLinear" ||
+                  proto.op_type() == "GatherBlockQuantized",
+              "its input '", input,
+              "' has 4 bits, which can only be dequantised");
     }
     Attributes attributes;
     for (const onnx::AttributeProto &attribute : proto.attribute()) {
@@ -192,6 +200,8 @@ Results Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
     scope.values[tensor.name()] =
         weights.add(b, tensor.name(), tensors.read(tensor),
                     /*isInitializer=*/true);
+    if (hasNibbles(tensor))
+      quantized.nibbles.insert(scope.values[tensor.name()]);
   }
   for (const onnx::NodeProto &node : graph.node())
     importNode(node, scope);
@@ -281,6 +291,7 @@ void Importer::importModel(const onnx::GraphProto &graph,
   for (auto [output, value] :
        llvm::zip(graph.output(), importGraph(graph, scope)))
     nn::addOutput(model, output.name(), value);
+  quantized.finish(model);
   nn::removeRedundancy(model);
   checkSubsetsAreGone(model);
   if (choice)

@@ -29,6 +29,8 @@ inline bool isSequence(Value value) {
   return value && llvm::isa<mlir::TupleType>(value.getType());
 }
 
+class QuantizedValues;
+
 /// A builder with a node's inputs and attributes. Reading an attribute marks it
 /// as understood; one that is never read is an error.
 class Node : public nn::Builder {
@@ -105,6 +107,7 @@ public:
   Type toElementType(int64_t onnxCode) const;
 
   mlir::func::FuncOp model;
+  QuantizedValues *quantized = nullptr;
   int64_t opset = 0;
   /// Whether the node is in the graph that a merged decoder runs on its cache.
   bool followsCache = false;
@@ -132,6 +135,7 @@ void registerSequenceOps(Registry &ops);
 void registerIndexingOps(Registry &ops);
 void registerReductionOps(Registry &ops);
 void registerLinearOps(Registry &ops);
+void registerQuantizedOps(Registry &ops);
 void registerNormOps(Registry &ops);
 void registerSpatialOps(Registry &ops);
 void registerAttentionOps(Registry &ops);

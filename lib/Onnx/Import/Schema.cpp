@@ -94,7 +94,7 @@ Schema::Schema(const onnx::ModelProto &model) {
        {registerElementwiseOps, registerLayoutOps, registerSequenceOps,
         registerIndexingOps, registerReductionOps, registerLinearOps,
         registerNormOps, registerSpatialOps, registerAttentionOps,
-        registerRoutingOps})
+        registerQuantizedOps, registerRoutingOps})
     add(importers);
   for (const onnx::FunctionProto &function : model.functions())
     functions[withOverload(qualify(function.domain(), function.name()),

@@ -24,6 +24,19 @@ inline constexpr llvm::StringLiteral workspaceAttr = "kernel.workspace";
 inline constexpr int64_t attentionTile = 64;
 enum TileState : uint8_t { Hidden, Visible, Mixed };
 
+/// One group of rows in a panel of codes: the codes, and then each column's
+/// scale as an f32 and its zero as a byte. A 32-bit word has four rows of a
+/// column. At 4 bits, the high halves of its bytes have the next four.
+struct CodedPanel {
+  int64_t getScalesOffset() const { return rows * width * bits / 8; }
+  int64_t getZerosOffset() const { return getScalesOffset() + 4 * width; }
+  int64_t getBytes() const {
+    return int64_t(llvm::alignTo(getZerosOffset() + width, 64));
+  }
+
+  int64_t rows, width, bits;
+};
+
 inline bool isKernel(mlir::Operation *op) {
   return llvm::isa<RowsOp, MatMulOp, OuterOp, AttentionOp, AttentionBackwardOp,
                    SelectOp>(op);

@@ -72,12 +72,20 @@ def Kernel_PackOp : Kernel_Op<"pack", [Pure]> {
   let summary = "A matrix within a weight, in panels for `kernel.matmul`";
   let description = [{
     Element (k, n) of the matrix is `weight[offset + k * strides[0] + n *
-    strides[1]]`. The result is indexed `[n / panel[1]][k][n % panel[1]]`, with
-    zeros that round `shape` up to multiples of `panel`. It is folded into the
-    library's weights file.
+    strides[1]]`. If the weight holds codes, `scales`, `zeros` and `coding`,
+    which is their bits and block, are as in `nn.dequantize`.
+
+    The result is indexed `[n / panel[1]][k / w][n % panel[1]][k % w]`, where w
+    is `interleave`, with zeros that round `shape` up to multiples of `panel`.
+    One of i8 holds codes of `bits`, in groups of `panel[0]` rows; see
+    `CodedPanel`. It is folded into the library's weights file.
   }];
   let arguments = (ins StrAttr:$name, NN_Int:$offset, DenseI64ArrayAttr:$shape,
-                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$panel);
+                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$panel,
+                       DefaultValuedAttr<NN_Int, "1">:$interleave,
+                       DefaultValuedAttr<NN_Int, "0">:$bits,
+                       OptionalAttr<StrAttr>:$scales, OptionalAttr<StrAttr>:$zeros,
+                       OptionalAttr<DenseI64ArrayAttr>:$coding);
   let results = (outs Kernel_Buffer:$result);
   let assemblyFormat = "$name attr-dict `:` type($result)";
 }
@@ -184,10 +192,13 @@ def Kernel_MatMulOp : Kernel_Op<"matmul"> {
     from several of them. A `packed` operand is such a matrix, and leaves the
     region empty. `transposed` says that `rhs` lies in memory with k innermost.
     A `narrow` product has one row per sequence, so reading `packed` is its cost.
+    If that holds codes, they have `bits`, and a scale for every `group` rows.
   }];
   let arguments = (ins I64:$batches, I64:$rows, I64:$columns, I64:$depth,
                        Optional<Kernel_Buffer>:$packed, UnitAttr:$shared,
-                       UnitAttr:$transposed, UnitAttr:$narrow);
+                       UnitAttr:$transposed, UnitAttr:$narrow,
+                       DefaultValuedAttr<NN_Int, "0">:$bits,
+                       DefaultValuedAttr<NN_Int, "0">:$group);
   let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$lhs,
                         MaxSizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{

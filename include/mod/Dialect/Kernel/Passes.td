@@ -16,7 +16,9 @@ def FusePass : Pass<"kernel-fuse", "::mlir::ModuleOp"> {
     Option<"panelWidth", "panel-width", "unsigned", "48",
            "The columns in a panel of packed weights">,
     Option<"step", "step", "bool", "false",
-           "The model decodes one new token of each sequence">];
+           "The model decodes one new token of each sequence">,
+    Option<"words", "words", "std::string", "",
+           "Packs weights into 32-bit words: bf16, int8, or codes for just the quantised ones">];
   let dependentDialects = ["KernelDialect"];
 }
 

@@ -61,6 +61,8 @@ public:
   Value toF32(Value x) { return cast(x, builder.getF32Type()); }
   Value toI64(Value x) { return cast(x, builder.getI64Type()); }
   Value rope(Value x, Value cos, Value sin);
+  Value dequantize(Value codes, Value scales, Value zeros, int64_t bits,
+                   ArrayRef<int64_t> block);
 
   Value reshape(Value x, ArrayRef<Dim> shape);
   /// Adds leading axes of size 1.
@@ -122,6 +124,10 @@ void rewriteEach(mlir::func::FuncOp model, mlir::Value (*rule)(Builder &, Op)) {
 
 /// The formula of `op`, in simpler ops.
 mlir::Value expandRope(Builder &b, RopeOp op);
+/// The formula of `nn.dequantize`, for any number of leading axes. `block` is
+/// along the last.
+mlir::Value expandCodes(Builder &b, mlir::Value codes, mlir::Value scales,
+                        mlir::Value zeros, int64_t bits, int64_t block);
 /// Expresses every convolution and RoPE by simpler ops.
 void decompose(mlir::func::FuncOp model);
 

@@ -45,25 +45,6 @@ const HostTensor &getData(WeightOp weight);
 /// The data of a constant that holds no symbols.
 HostTensor getData(ConstantOp constant);
 
-/// A weight seen through reshapes, transposes, slices and float casts. Element
-/// `i` is `data[offset + dot(i, strides)]`.
-struct WeightView {
-  /// Whether `value` is such a view.
-  static bool matches(mlir::Value value);
-  explicit WeightView(mlir::Value value);
-
-  /// The data is that of the weight, unless a reshape had to copy it.
-  std::string name;
-  std::optional<HostTensor> copy;
-  int64_t offset = 0;
-  SmallVector<int64_t> shape, strides;
-
-private:
-  void reshape(ArrayRef<int64_t> newShape);
-
-  WeightOp weight;
-};
-
 } // namespace mod::nn
 
 #endif // MOD_DIALECT_NN_MODEL_H

@@ -75,6 +75,19 @@ def NN_MapOp : NN_Op<"map"> {
   let hasFolder = 1;
 }
 
+def NN_DequantizeOp : NN_Op<"dequantize"> {
+  let summary = "A matrix of floats, from codes of 8 or 4 bits";
+  let description = [{
+    Element (i, j) is `(code - zeros[r, c]) * scales[r, c]`, with r and c the
+    quotients of i and j by `block`. `codes` and `zeros` are bytes of one type.
+    Codes of 4 bits are unsigned, and lie two to a byte along a row, low first.
+
+    A product with such a weight keeps it packed on the CPU.
+  }];
+  let arguments = (ins NN_Tensor:$codes, NN_F32s:$scales, NN_Tensor:$zeros,
+                       NN_Int:$bits, DenseI64ArrayAttr:$block);
+}
+
 def NN_RopeOp : NN_Op<"rope"> {
   let summary = "Rotary position embedding";
   let description = [{

@@ -279,6 +279,18 @@ Val Elements::build(Operation *op, ArrayRef<Dim> index) {
               return atBroadcast(input, index);
             }));
       })
+      .Case([&](nn::DequantizeOp matrix) {
+        int64_t perByte = 8 / matrix.getBits();
+        Val code =
+            at(matrix.getCodes(), {index[0], floorDiv(index[1], perByte)});
+        if (perByte == 2)
+          code = (code >> compute(4 * floorMod(index[1], 2))) & 15;
+        Index block = {floorDiv(index[0], matrix.getBlock()[0]),
+                       floorDiv(index[1], matrix.getBlock()[1])};
+        code = code - at(matrix.getZeros(), block);
+        Val scale = at(matrix.getScales(), block);
+        return castScalar(code, scale.getElement()) * scale;
+      })
       .Case([&](nn::TakeOp take) {
         auto [source, indices] = nn::splitIndex(take, index);
         source[take.getAxis()] =

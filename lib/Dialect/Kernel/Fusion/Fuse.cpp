@@ -2,6 +2,7 @@
 
 #include "KernelBuilder.h"
 #include "NarrowOperands.h"
+#include "Outliers.h"
 #include "mlir/IR/Iterators.h"
 #include "mod/Dialect/Kernel/Passes.h"
 #include "mod/Dialect/Mod/Cache.h"
@@ -118,8 +119,11 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
     bool narrows = operandType != "f32" && nn::hasGradients(model);
     if (narrows)
       nn::rewriteEach(model, convertOnce);
+    if (words == "int8" ||
+        (words == "codes" && !model.getOps<nn::DequantizeOp>().empty()))
+      nn::rewriteEach(model, separateOutliers);
     Plan plan = planFusion(model);
-    Host host(model, {operandType, panelDepth, panelWidth, step});
+    Host host(model, {operandType, panelDepth, panelWidth, step, words});
     TileMaps tileMaps;
     Outputs outputs(host, model);
     outputs.bind(model.getArguments());

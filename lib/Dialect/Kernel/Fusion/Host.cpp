@@ -4,6 +4,7 @@
 
 #include "mod/Dialect/NN/Evaluate.h"
 #include "mod/Dialect/NN/Model.h"
+#include "mod/Dialect/NN/WeightView.h"
 #include "mod/Runtime/Program.h"
 
 using namespace mod;
@@ -26,6 +27,9 @@ Host::Host(mlir::func::FuncOp model, const FusePassOptions &options)
           options.operandType, "'");
   require(options.panelDepth && options.panelWidth,
           "expected panels that are not empty");
+  require(llvm::is_contained({"", "bf16", "int8", "codes"}, options.words),
+          "option 'words': expected bf16 or int8 or codes, got '",
+          options.words, "'");
   operandType = getElementType(info->dtype, model.getContext());
   for (RouteOp route : model.getOps<RouteOp>())
     require(routes.try_emplace(route.getSlots().getSymbol(), route).second,
@@ -143,6 +147,18 @@ Value Host::findBuffer(Value tensor) {
              store("mod.constant", nn::getData(constant)), element);
 }
 
+/// The rows of a matrix that share a scale: the weight's own block if that
+/// suits whole turns of a loop, or else equal parts of the depth. Activations
+/// are scaled by the same groups, so small ones keep an outlier's harm small.
+static int64_t chooseGroup(const nn::WeightView &view) {
+  constexpr int64_t turn = 16, largest = 256;
+  int64_t depth = view.shape.end()[-2], block = view.countRowsPerScale();
+  if (block < depth && block % turn == 0)
+    return std::gcd(block, largest);
+  int64_t groups = std::max<int64_t>(llvm::divideCeilSigned(depth, largest), 1);
+  return std::max(turn, turn * llvm::divideCeilSigned(depth, groups * turn));
+}
+
 Value Host::findPacked(Value matrix) {
   Shape shape = nn::getShape(matrix);
   if (product(ArrayRef(shape).drop_back(2)) != 1 ||
@@ -153,11 +169,39 @@ Value Host::findPacked(Value matrix) {
     return buffer;
   nn::WeightView view(matrix);
   std::string name = view.copy ? store("mod.matrix", *view.copy) : view.name;
-  return buffer = declare<PackOp>(
-             getBufferType(operandType), name, view.offset,
-             ArrayRef(view.shape).take_back(2),
-             ArrayRef(view.strides).take_back(2),
-             ArrayRef<int64_t>({options.panelDepth, options.panelWidth}));
+  buffer = declare<PackOp>(
+      getBufferType(operandType), name, view.offset,
+      ArrayRef(view.shape).take_back(2), ArrayRef(view.strides).take_back(2),
+      ArrayRef<int64_t>({options.panelDepth, options.panelWidth}),
+      /*interleave=*/1, /*bits=*/0, mlir::StringAttr(), mlir::StringAttr(),
+      mlir::DenseI64ArrayAttr());
+  auto pack = buffer.getDefiningOp<PackOp>();
+  if (nn::DequantizeOp codes = view.quantized) {
+    pack.setScales(codes.getScales().getDefiningOp<nn::WeightOp>().getName());
+    pack.setZeros(codes.getZeros().getDefiningOp<nn::WeightOp>().getName());
+    pack.setCoding(
+        ArrayRef({codes.getBits(), codes.getBlock()[0], codes.getBlock()[1]}));
+  }
+
+  // Scores stay f32.
+  StringRef words =
+      StringRef(name).starts_with(routerPrefix) ? "" : StringRef(options.words);
+  if (words == "bf16") {
+    buffer.setType(getBufferType(builder.getBF16Type()));
+    pack.setInterleave(2);
+    pack.setPanel({2 * options.panelDepth, options.panelWidth});
+  } else if (words == "int8" || (words == "codes" && view.quantized)) {
+    int64_t group = chooseGroup(view), block = view.countRowsPerScale();
+    bool keepsCodes =
+        view.quantized && (block % group == 0 || block == view.shape.end()[-2]);
+    if (!keepsCodes && words == "codes")
+      return buffer;
+    buffer.setType(getBufferType(builder.getI8Type()));
+    pack.setInterleave(4);
+    pack.setBits(keepsCodes ? view.quantized.getBits() : 8);
+    pack.setPanel({group, options.panelWidth});
+  }
+  return buffer;
 }
 
 bool Host::isInRange(const Dim &index, const Dim &extent) const {

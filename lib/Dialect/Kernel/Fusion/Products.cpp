@@ -66,6 +66,11 @@ void KernelBuilder::build(nn::MatMulOp op) {
                                  sizes[2], sizes[3], packed, isShared,
                                  !packed && isTransposed(host, op.getRhs()),
                                  packed && host.isStep());
+  if (PackOp pack = packed ? packed.getDefiningOp<PackOp>() : nullptr;
+      pack && pack.getBits()) {
+    kernel.setBits(pack.getBits());
+    kernel.setGroup(pack.getPanel()[0]);
+  }
   auto getIndex = [&](ArrayRef<Dim> i) {
     Index index = space.getIndex(i[0], i[1]);
     index.push_back(i[2]);

@@ -10,6 +10,7 @@
 #include "mod/Dialect/Mod/Experts.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
+#include "mod/Dialect/NN/WeightView.h"
 
 namespace mod {
 #define GEN_PASS_DEF_GROUPEXPERTSPASS

@@ -129,6 +129,31 @@ Value Builder::rope(Value x, Value cos, Value sin) {
   return create<RopeOp>(x.getType(), x, cos, sin);
 }
 
+Value Builder::dequantize(Value codes, Value scales, Value zeros, int64_t bits,
+                          ArrayRef<int64_t> block) {
+  return create<DequantizeOp>(scales.getType(), codes, scales, zeros, bits,
+                              block);
+}
+
+Value nn::expandCodes(Builder &b, Value codes, Value scales, Value zeros,
+                      int64_t bits, int64_t block) {
+  int64_t last = getRank(codes) - 1;
+  if (bits == 4) {
+    Value bytes = b.unsqueeze(b.toI64(codes), last + 1);
+    Value halves = b.div(bytes, b.add(b.mul(b.iota(2), 15), 1));
+    codes = b.reshapeAxes(b.map(Fn::Rem, {halves, 16}), last, last + 2,
+                          2 * getDim(codes, last));
+  }
+  auto spread = [&](Value x) {
+    return getDim(x, last) == 1
+               ? x
+               : b.take(x, b.div(b.iota(getDim(codes, last)), block), last);
+  };
+  Value steps = b.cast(codes, getElement(scales));
+  steps = b.sub(steps, b.cast(spread(zeros), getElement(scales)));
+  return b.mul(steps, spread(scales));
+}
+
 Value nn::expandRope(Builder &b, RopeOp op) {
   Value x = op.getInput(), straight = b.mul(x, op.getCos());
   Dim half = floorDiv(getDim(x, -1), 2);

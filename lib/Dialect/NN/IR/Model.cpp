@@ -2,7 +2,6 @@
 
 #include "mod/Dialect/NN/Model.h"
 
-#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/Transforms/CSE.h"
@@ -127,61 +126,4 @@ HostTensor nn::getData(ConstantOp constant) {
       storeFloat(dtype, &bytes[i * width], std::get<double>(element));
   }
   return {dtype, constant.getType().getShape(), std::move(bytes)};
-}
-
-bool WeightView::matches(Value value) {
-  Operation *op = value.getDefiningOp();
-  if (!op || !cast<ShapedType>(value.getType()).hasStaticShape())
-    return false;
-  if (auto slice = dyn_cast<SliceOp>(op))
-    return slice.getStart().getValue()[0].isConstant() &&
-           matches(slice.getInput());
-  if (isa<ReshapeOp, TransposeOp>(op) || getMap(value, Fn::Cast))
-    return matches(op->getOperand(0)) &&
-           getElement(value).getIntOrFloatBitWidth() >=
-               getElement(op->getOperand(0)).getIntOrFloatBitWidth() &&
-           isFloat(value);
-  return isa<WeightOp>(op) && isFloat(value);
-}
-
-WeightView::WeightView(Value value) {
-  Operation *op = value.getDefiningOp();
-  ArrayRef<int64_t> resultShape = cast<ShapedType>(value.getType()).getShape();
-  if (isa<WeightOp>(op)) {
-    weight = cast<WeightOp>(op);
-    name = weight.getName();
-    strides = computeStrides(resultShape);
-  } else {
-    *this = WeightView(op->getOperand(0));
-    if (auto transpose = dyn_cast<TransposeOp>(op))
-      applyPermutationToVector(strides, transpose.getPermutation());
-    if (auto slice = dyn_cast<SliceOp>(op)) {
-      int64_t &stride = strides[slice.getAxis()];
-      offset += *slice.getStart().getValue()[0].getConstant() * stride;
-      stride *= slice.getStep();
-    }
-    if (isa<ReshapeOp>(op))
-      reshape(resultShape);
-  }
-  shape.assign(resultShape.begin(), resultShape.end());
-}
-
-/// Copies the data unless it is contiguous already.
-void WeightView::reshape(ArrayRef<int64_t> newShape) {
-  if (strides != computeStrides(shape)) {
-    HostTensor data = copy ? *copy : getData(weight);
-    unsigned width = getInfo(data.getDType()).bytes;
-    std::string bytes;
-    for (int64_t i = 0, count = computeProduct(shape); i < count; ++i) {
-      int64_t source = offset, rest = i;
-      for (auto [extent, stride] : llvm::reverse(llvm::zip(shape, strides))) {
-        source += rest % extent * stride;
-        rest /= extent;
-      }
-      bytes.append(data.getElement(source), width);
-    }
-    copy = HostTensor(data.getDType(), newShape, std::move(bytes));
-    offset = 0;
-  }
-  strides = computeStrides(newShape);
 }

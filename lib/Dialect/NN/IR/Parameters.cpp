@@ -41,7 +41,8 @@ SmallVector<WeightOp> nn::parametersOf(mlir::func::FuncOp model) {
   learned.insert_range(model.front().getTerminator()->getOperands());
   for (Operation &op : llvm::reverse(model.front().without_terminator())) {
     bool isLearned = learned.contains(op.getResult(0));
-    if (!isLearned && !masks.contains(op.getResult(0)))
+    if ((!isLearned && !masks.contains(op.getResult(0))) ||
+        llvm::isa<DequantizeOp>(op))
       continue;
     for (mlir::OpOperand &use : op.getOpOperands()) {
       if (!isFloat(use.get()) || takesTable(use, activations))

@@ -1,0 +1,145 @@
+"""Models as ONNX Runtime's own tools quantise them."""
+
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
+
+import mod_mlir
+from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime, write_text_model
+from transformer import Config, make_inputs, write
+
+CONFIG = Config(layers=2, heads=4, head_size=32, hidden=328, positions=64)
+FEED = make_inputs([37, 5])
+REAL = FEED["attention_mask"] == 1
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*scaled per token")
+
+
+def dynamically(**options):
+    return lambda source, target: quantization.quantize_dynamic(source, target, **options)
+
+
+def statically(source, target):
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([FEED])
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    quantization.quantize_static(source, target, Reader(), per_channel=True, op_types_to_quantize=["MatMul"])
+
+
+def in_blocks(opset=20, **options):
+    def quantize(source, target):
+        model = onnx.load(source)
+        model.opset_import[0].version, model.ir_version = opset, 10
+        quantizer = MatMulNBitsQuantizer(model, algo_config=DefaultWeightOnlyQuantConfig(**options))
+        quantizer.process()
+        onnx.save(quantizer.model.model, target)
+
+    return quantize
+
+
+# Whether activations are quantised in the file, the bits of its weights, and how it is made.
+KINDS = {
+    "dynamic": (True, 8, dynamically(per_channel=True)),
+    "unsigned": (True, 8, dynamically(weight_type=quantization.QuantType.QUInt8)),
+    "qdq": (True, 8, statically),
+    "nbits": (False, 4, in_blocks(21, block_size=32, op_types_to_quantize=("MatMul", "Gather"))),
+    "nbits8": (False, 8, in_blocks(block_size=64, bits=8, is_symmetric=True)),
+    "qdq4": (False, 4, in_blocks(21, block_size=32, is_symmetric=True, quant_format=quantization.QuantFormat.QDQ)),
+}
+
+
+def run_unfused(path):
+    """ONNX Runtime would quantise the activations of some products that the file leaves as floats."""
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(path, options).run(None, FEED)[0]
+
+
+def measure_error(got, expected):
+    return np.linalg.norm((got - expected)[REAL]) / np.linalg.norm(expected[REAL])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_import_convert_export_and_compile(kind, tmp_path):
+    rounds_activations, bits, quantize = KINDS[kind]
+    dense, path = write(CONFIG, tmp_path / "dense.onnx"), tmp_path / "quantized.onnx"
+    quantize(dense, path)
+    with warnings.catch_warnings(record=True, action="always", category=mod_mlir.CompilerWarning) as caught:
+        exact = build(path, "--precision=f32")(**FEED)["output"]
+    assert any("scaled per token" in str(each.message) for each in caught) == rounds_activations
+    theirs, ours = run_unfused(path), build(path)(**FEED)["output"]
+    if rounds_activations:
+        original = run_onnxruntime(dense, FEED)["output"]
+        assert measure_error(exact, original) < measure_error(ours, original) < measure_error(theirs, original)
+    else:
+        assert_close(exact, theirs, REAL)
+        assert measure_error(ours, exact) < 0.03
+
+    # At full capacity the routed model is the dense one.
+    routed = rewrite(path, "routed.onnx", "--mod-convert=blocks=all capacity=1")
+    assert_close(build(routed, "--precision=f32")(**FEED)["output"], exact, REAL)
+    assert measure_error(run_onnxruntime(routed, FEED)["output"], exact) < 0.08
+    assert measure_error(build(routed)(**FEED)["output"], exact) < 0.04
+    matrices = CONFIG.layers * CONFIG.width * (4 * CONFIG.width + 2 * CONFIG.hidden)
+    for file in (routed, tmp_path / "routed.so.weights"):
+        assert file.stat().st_size < dense.stat().st_size - matrices * (4 - 2 * bits / 8)
+
+
+def test_codes_that_are_outputs_are_exact(tmp_path):
+    text = """main (float[N, 5] x) => (uint8[N, 5] codes, int8[N, 5] fixed, int32[N, 3] sums)
+        <float[5] scales = {0.1, 0.02, 0.3, 0.01, 1}, int8[5] zeros = {0, 3, -9, 100, 0}, int8 zero = {-4}> {
+        codes, scale, middle = DynamicQuantizeLinear(x)
+        fixed = QuantizeLinear(x, scales, zeros)
+        sums = MatMulInteger(codes, w, middle, zero)
+    }"""
+    random = np.random.default_rng(0)
+    path = write_text_model(tmp_path / "model.onnx", text, weights={"w": random.integers(-60, 60, (5, 3), np.int8)})
+    feed = {"x": random.standard_normal((19, 5), "f4")}
+    expected = run_onnxruntime(path, feed)
+    for got in (build(path)(**feed), run_onnxruntime(rewrite(path, "exported.onnx"), feed)):
+        for name in expected:
+            assert_close(got[name], expected[name])
+
+
+def test_a_quantised_convolution(tmp_path):
+    random, text = (
+        np.random.default_rng(0),
+        "main (float[N, 3, 8, 8] x) => (float[N, 5, 2, 2] y) { y = Conv<strides = [4, 4]>(x, w) }",
+    )
+    dense = write_text_model(tmp_path / "dense.onnx", text, weights={"w": random.standard_normal((5, 3, 4, 4), "f4")})
+    quantization.quantize_dynamic(dense, path := tmp_path / "quantized.onnx", weight_type=quantization.QuantType.QUInt8)
+    feed = {"x": random.standard_normal((2, 3, 8, 8), "f4")}
+    assert_close(build(path)(**feed)["y"], run_onnxruntime(dense, feed)["y"], tolerance=0.02)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 16, bits = 3>(x, w, s)", "only 4 or 8"),
+        ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 12>(x, w, s)", "a power of two"),
+        ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 16>(x, w, x)", "to be weights"),
+        ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 16>(x, w, s, s)", "zero points of bytes"),
+        ("com.microsoft.GatherBlockQuantized<gather_axis = 1>(w, w, s)", "whose rows are gathered"),
+        ("DequantizeLinear<axis = 1>(w, s)", "does not suit axis 1"),
+        ("DequantizeLinear<axis = 0>(x, s)", "expected integer codes"),
+        ("Identity(nibbles)", "has 4 bits, which can only be dequantised"),
+    ],
+)
+def test_refusals(node, message, tmp_path):
+    weights = {"w": np.zeros((2, 8), np.uint8), "s": np.ones(2, "f4")}
+    path = write_text_model(
+        tmp_path / "a.onnx", f"main (float[2, 16] x) => (float[2, 2] y) {{ y = {node} }}", 21, weights
+    )
+    model = onnx.load(path)
+    model.graph.initializer.append(onnx.helper.make_tensor("nibbles", onnx.TensorProto.INT4, [3], [1, -2, 3]))
+    onnx.save(model, path)
+    assert_refused(f"mod-opt {path}", message)
