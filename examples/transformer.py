@@ -128,9 +128,9 @@ class Transformer:
         return str(x if c.style == "bert" else self.norm(x))
 
 
-def write(config: Config, path: Path) -> Path:
+def write(config: Config, path: Path, kind: type[Transformer] = Transformer) -> Path:
     """The model takes `input_ids` and `attention_mask`, and gives `output`."""
-    transformer = Transformer(config)
+    transformer = kind(config)
     transformer.forward()
     g, tokens = transformer.g, ["batch", "sequence"]
     g.nodes[-1].output[0] = "output"

@@ -22,6 +22,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
 add_library(ModCompiler STATIC ${sources} Embedded.o)
 add_dependencies(ModCompiler ModGenerated)
 target_precompile_headers(ModCompiler PRIVATE ${PROJECT_SOURCE_DIR}/cmake/Precompiled.h)
+target_compile_features(ModCompiler INTERFACE cxx_std_20)
 target_compile_definitions(ModCompiler PUBLIC MOD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ModCompiler PUBLIC MLIR LLVM
                       PRIVATE onnx_proto protobuf::libprotobuf ${LLD_ELF} ${LLD_COMMON} z zstd)

@@ -4,7 +4,6 @@ foreach(tool mod-opt mod-compile mod-run)
   target_link_libraries(${tool} PRIVATE ModCompiler)
   target_precompile_headers(${tool} REUSE_FROM ModCompiler)
   set_target_properties(${tool} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS ${tool})
 endforeach()
 
 find_package(Python3 COMPONENTS Interpreter)

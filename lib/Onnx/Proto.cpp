@@ -26,7 +26,22 @@ void mod::readMessage(StringRef path, google::protobuf::Message &message,
 
 TensorReader::TensorReader(std::shared_ptr<const void> owner,
                            StringRef modelPath)
-    : owner(std::move(owner)), folder(path::parent_path(modelPath)) {}
+    : owner(std::move(owner)), modelPath(modelPath) {}
+
+/// Whether a link leads out of the model's `folder`. In the Hugging Face cache
+/// every file is a link, and all of them lead into one other folder.
+static bool leadsOutside(StringRef file, StringRef folder, StringRef model) {
+  auto resolve = [](StringRef name) {
+    llvm::SmallString<128> real;
+    std::ignore = llvm::sys::fs::real_path(name, real);
+    return std::string(real);
+  };
+  std::string target = resolve(file);
+  return !target.empty() &&
+         !StringRef(target).starts_with(
+             toText(StringRef(resolve(folder)).rtrim('/'), "/")) &&
+         path::parent_path(target) != path::parent_path(resolve(model));
+}
 
 HostTensor TensorReader::readExternal(const onnx::TensorProto &tensor,
                                       DType dtype,
@@ -41,12 +56,15 @@ HostTensor TensorReader::readExternal(const onnx::TensorProto &tensor,
                                entry.key() == "offset" ? offset : length, 10),
               "its ", entry.key(), " '", entry.value(), "' is not a number");
   }
+  StringRef folder =
+      path::has_parent_path(modelPath) ? path::parent_path(modelPath) : ".";
+  llvm::SmallString<128> full(folder);
+  path::append(full, location);
   require(!location.empty() && !path::is_absolute(location) &&
               std::find(path::begin(location), path::end(location), "..") ==
-                  path::end(location),
+                  path::end(location) &&
+              !leadsOutside(full, folder, modelPath),
           "its data file '", location, "' must lie inside the model's folder");
-  llvm::SmallString<128> full(folder.empty() ? "." : folder);
-  path::append(full, location);
   std::shared_ptr<llvm::MemoryBuffer> &file = files[location];
   if (!file)
     file = readFile(full);

@@ -40,7 +40,7 @@ private:
                           llvm::ArrayRef<int64_t> shape);
 
   std::shared_ptr<const void> owner;
-  std::string folder;
+  std::string modelPath;
   std::map<std::string, std::shared_ptr<llvm::MemoryBuffer>> files;
 };
 

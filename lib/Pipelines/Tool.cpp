@@ -26,12 +26,18 @@ int mod::runTool(int argc, char **argv, StringRef overview,
         cl::ParseCommandLineOptions(argc, argv, overview, &complaints);
     require(parsed, complaint.empty() ? "an option is not valid; see --help"
                                       : StringRef(complaint).rtrim());
-    return body() ? 0 : 1;
+    bool succeeded = body();
+    llvm::outs().flush();
+    require(!llvm::outs().has_error(), "cannot write to standard output: ",
+            llvm::outs().error().message());
+    return succeeded ? 0 : 1;
   } catch (const std::bad_alloc &) {
     llvm::errs() << "error: out of memory\n";
   } catch (const std::exception &error) {
     llvm::errs() << "error: " << error.what() << "\n";
   }
+  llvm::outs().flush();
+  llvm::outs().clear_error(); // Or LLVM would abort at exit.
   return 1;
 }
 

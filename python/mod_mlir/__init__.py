@@ -1,5 +1,6 @@
 """Converts ONNX transformers to Mixture-of-Depths form, compiles them and runs them. `mod_mlir.torch` trains them."""
 
+from ._compare import Comparison, compare
 from ._device import DeviceArray
 from ._fit import FitResult, fit
 from ._model import Model, compile, load
@@ -7,6 +8,7 @@ from ._session import Launch
 from ._tools import CompilerWarning, Error, add_experts, convert
 
 __all__ = [
+    "Comparison",
     "CompilerWarning",
     "DeviceArray",
     "Error",
@@ -14,6 +16,7 @@ __all__ = [
     "Launch",
     "Model",
     "add_experts",
+    "compare",
     "compile",
     "convert",
     "fit",

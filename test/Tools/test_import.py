@@ -273,3 +273,16 @@ def test_damaged_graphs_never_crash(folder):
 def test_bad_graphs(folder, text, message):
     write_text_model(folder / "bad.onnx", text)
     assert_refused("mod-opt bad.onnx", message)
+
+
+def test_links_to_external_data(folder):
+    snapshot, blobs = folder / "snapshots/main", folder / "blobs"
+    snapshot.mkdir(parents=True), blobs.mkdir()
+    onnx.save(onnx.load("dense.onnx"), snapshot / "m.onnx", save_as_external_data=True, location="m.data")
+    (snapshot / "m.data").rename(blobs / "1")
+    (snapshot / "m.data").symlink_to("../../blobs/1")
+    assert_refused(f"mod-opt {snapshot}/m.onnx", "must lie inside the model's folder")
+    # As in the Hugging Face cache.
+    (snapshot / "m.onnx").rename(blobs / "2")
+    (snapshot / "m.onnx").symlink_to("../../blobs/2")
+    assert "FLOP ratio" in run_tool("mod-opt", snapshot / "m.onnx", "--mod-report")

@@ -1,6 +1,7 @@
 """The command lines, their files, and their errors."""
 
 import resource
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from harness import assert_close, assert_refused, rewrite, run_onnxruntime
-from mod_mlir._tools import run_tool
+from mod_mlir._tools import find_tool, run_tool
 from transformer import make_inputs
 
 FEED = make_inputs([9, 4])
@@ -158,3 +159,10 @@ def test_a_dimension_that_no_input_has(folder):
     Path("m.mlir").write_text(f"func.func @main() -> {iota} {{ %0 = nn.iota : {iota} return %0 : {iota} }}")
     for command in ("mod-compile m.mlir -o m.so", "mod-opt m.mlir -o m.onnx"):
         assert_refused(command, "no input has the dimension n")
+
+
+def test_a_report_that_cannot_be_written(folder):
+    with open("/dev/full", "w") as full:
+        command = [find_tool("mod-opt"), "dense.onnx", "--mod-report"]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stderr) == (1, "error: cannot write to standard output: No space left on device\n")

@@ -21,6 +21,8 @@ static cl::opt<std::string> input(cl::Positional,
 static cl::opt<std::string> output("o",
                                    cl::desc("The output: .onnx, or else MLIR"),
                                    cl::value_desc("file"), cl::init("-"));
+static cl::opt<bool> listsOps("list-onnx-ops",
+                              cl::desc("Print the ONNX ops that can be read"));
 
 namespace {
 /// Gives the contexts that MlirOptMain creates the weights that we hold.
@@ -64,6 +66,11 @@ static void writeOutput(Workbench &bench, StringRef result) {
 }
 
 static bool optimize(mlir::DialectRegistry &registry, bool reports) {
+  if (listsOps) {
+    for (const std::string &name : listOnnxOps())
+      llvm::outs() << name << "\n";
+    return true;
+  }
   mlir::MlirOptMainConfig config =
       mlir::MlirOptMainConfig::createFromCLOptions();
   if (isOnnxPath(output))

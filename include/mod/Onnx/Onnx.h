@@ -23,6 +23,10 @@ mlir::OwningOpRef<mlir::ModuleOp> importOnnx(llvm::StringRef path,
 void exportOnnx(mlir::ModuleOp module, llvm::StringRef path,
                 OutputFiles &files);
 
+/// The ops that `importOnnx` reads, in order, each after its domain if that is
+/// not the default.
+std::vector<std::string> listOnnxOps();
+
 /// Reads a serialised TensorProto, and its name.
 std::pair<std::string, HostTensor> readOnnxTensor(llvm::StringRef path);
 

@@ -2,6 +2,8 @@
 
 #include "Schema.h"
 
+#include "mod/Onnx/Onnx.h"
+
 using namespace mod;
 using namespace mod::importer;
 
@@ -77,7 +79,26 @@ void Schema::findUnsupported(const Nodes &nodes) {
   }
 }
 
-Schema::Schema(const onnx::ModelProto &model) {
+static Registry registerOps() {
+  Registry importers;
+  for (auto add :
+       {registerElementwiseOps, registerLayoutOps, registerSequenceOps,
+        registerIndexingOps, registerReductionOps, registerLinearOps,
+        registerNormOps, registerSpatialOps, registerAttentionOps,
+        registerQuantizedOps, registerRoutingOps})
+    add(importers);
+  return importers;
+}
+
+std::vector<std::string> mod::listOnnxOps() {
+  std::vector<std::string> names = {"If"};
+  for (const auto &entry : registerOps())
+    names.push_back(entry.getKey().str());
+  llvm::sort(names);
+  return names;
+}
+
+Schema::Schema(const onnx::ModelProto &model) : importers(registerOps()) {
   for (const onnx::OperatorSetIdProto &entry : model.opset_import()) {
     if (isDefaultDomain(entry.domain()))
       opset = entry.version();
@@ -90,12 +111,6 @@ Schema::Schema(const onnx::ModelProto &model) {
           "expected an opset from ", oldestOpset, " to ", newestOpset, ", got ",
           opset);
 
-  for (auto add :
-       {registerElementwiseOps, registerLayoutOps, registerSequenceOps,
-        registerIndexingOps, registerReductionOps, registerLinearOps,
-        registerNormOps, registerSpatialOps, registerAttentionOps,
-        registerQuantizedOps, registerRoutingOps})
-    add(importers);
   for (const onnx::FunctionProto &function : model.functions())
     functions[withOverload(qualify(function.domain(), function.name()),
                            function, functionOverloadField)] = &function;

@@ -11,4 +11,9 @@
 // RUN: not mod-opt %S/../Inputs/block.mlir --mod-convert=blocks=0 --mod-expose=what=rows,gates 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=ERROR
 // SOME: nn.name = "mod.scores.0"
-// ERROR: error: option 'what': expected rows or scores or logits or output, got 'gates'
+// ERROR: error: option 'what': expected rows or scores or logits or output or blocks, got 'gates'
+
+// RUN: mod-opt %S/../Inputs/block.mlir --mod-expose=what=blocks | FileCheck %s --check-prefix=BLOCKS
+// BLOCKS: nn.name = "mod.block.0"
+// BLOCKS: %[[Y:.+]] = nn.map add
+// BLOCKS: return %{{.+}}, %[[Y]]

@@ -166,11 +166,12 @@ def ExposePass : Mod_Pass<"mod-expose"> {
   let description = [{
     They are `mod.rows.<block>`, which is -1 past a sequence's count,
     `mod.scores.<block>` and `mod.output.<block>`, and a predictor's
-    `mod.logits.<block>`.
+    `mod.logits.<block>`. `what=blocks` adds `mod.block.<block>`, the output of
+    every block, routed or not.
     See `test/Dialect/Mod/expose.mlir`.
   }];
   let options = [
-    Mod_Option<"what", "what", "Some of rows, scores, logits and output; by default all">];
+    Mod_Option<"what", "what", "Some of rows, scores, logits, output and blocks; by default all but the last">];
 }
 
 def ProbePass : Mod_Pass<"mod-probe"> {

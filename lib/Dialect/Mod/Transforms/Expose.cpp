@@ -1,5 +1,6 @@
 //===- Expose.cpp - Routing decisions as outputs --------------------------===//
 
+#include "Blocks.h"
 #include "Router.h"
 #include "mod/Dialect/Mod/Cache.h"
 #include "mod/Dialect/Mod/Passes.h"
@@ -18,13 +19,22 @@ struct Expose final : BranchPass<mod::impl::ExposePassBase<Expose>> {
   using BranchPass::BranchPass;
 
   void runOnBranch(mlir::func::FuncOp model) override {
-    static constexpr StringRef kinds[] = {"rows", "scores", "logits", "output"};
+    static constexpr StringRef kinds[] = {"rows", "scores", "logits", "output",
+                                          "blocks"};
     auto wanted = llvm::map_to_vector(
         OptionText(what, "rows,scores,logits,output").asChoices(kinds),
         [](size_t i) { return kinds[i]; });
     llvm::StringSet<> names;
     for (unsigned i = 0; i < model.getNumResults(); ++i)
       names.insert(getOutputName(model, i));
+
+    if (llvm::is_contained(wanted, "blocks"))
+      for (auto [number, block] : llvm::enumerate(findBlocks(model)))
+        if (std::string name = toText("mod.block.", number);
+            names.insert(name).second)
+          addOutput(model, name, block.output);
+    if (llvm::count(wanted, "blocks") == std::ssize(wanted))
+      return;
 
     mlir::OpBuilder builder(model.front().getTerminator());
     for (RouteOp route : getRoutes(model)) {

@@ -1,0 +1,135 @@
+"""Finding where a compiled model parts from ONNX Runtime."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._controls import CONTROLS
+from ._model import compile
+from ._tools import Error, PathLike, run_tool
+
+Arrays = Mapping[str, NDArray[Any]]
+_TOLERANCES = {"f32": 2e-4, "tf32": 2e-2, "f16": 2e-2, "bf16": 6e-2, "int8": 1e-1}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """It is true if the two agree."""
+
+    verdict: Literal["same", "tie", "routing", "values", "import"]
+    block: int | None
+    """The first that diverges, if it is a block."""
+    message: str
+
+    def __bool__(self) -> bool:
+        return self.verdict == "same"
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def _run_onnxruntime(path: PathLike, inputs: Arrays) -> Arrays:
+    try:
+        import onnxruntime
+    except ModuleNotFoundError:
+        raise Error("comparing needs ONNX Runtime: pip install onnxruntime") from None
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return dict(zip((each.name for each in session.get_outputs()), session.run(None, dict(inputs)), strict=True))
+    except Exception as error:  # Its own kinds have no common base.
+        raise Error(f"ONNX Runtime cannot run {path}: {error}") from None
+
+
+class _Judge:
+    def __init__(self, ours: Arrays, theirs: Arrays, inputs: Arrays, tolerance: float) -> None:
+        self._ours, self._theirs, self._inputs, self._tolerance = ours, theirs, inputs, tolerance
+
+    def _drop_padding(self, array: NDArray[Any]) -> NDArray[Any]:
+        for name, mask in self._inputs.items():
+            if "mask" in name and mask.ndim == 2 and mask.shape in (array.shape[:2], array.shape[1::-1]):
+                return array[mask != 0 if mask.shape == array.shape[:2] else mask.T != 0]
+            if "mask" in name and array.ndim == 2 and len(array) == mask.size:
+                return array[mask.ravel() != 0]
+        return array
+
+    def _get_bound(self, name: str) -> float:
+        theirs = self._drop_padding(self._theirs[name]).astype(float)
+        return self._tolerance * float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
+
+    def check_values(self, name: str, what: str, block: int | None) -> Iterator[Comparison]:
+        ours, theirs = (self._drop_padding(each[name]).astype(float) for each in (self._ours, self._theirs))
+        bound = self._get_bound(name)
+        if ours.shape != theirs.shape:
+            yield Comparison("values", block, f"{what} has the shape {ours.shape}, and should have {theirs.shape}")
+        elif (wrong := ~np.isclose(ours, theirs, rtol=0, atol=bound, equal_nan=True)).any():
+            error = np.abs(ours[wrong] - theirs[wrong]).max()
+            yield Comparison("values", block, f"{what} differs by {error:.3g}, where {bound:.3g} is allowed")
+
+    def check_router(self, router: Mapping[str, Any], block: int, threshold: float) -> Iterator[Comparison]:
+        label = router["name"]
+        name = f"mod.{'logits' if router['select'] == 'predictor' else 'scores'}.{label}"
+        yield from self.check_values(name, f"a score of router {label}", block)
+        rows = (each[f"mod.rows.{label}"] for each in (self._ours, self._theirs))
+        for sequence, (ours, theirs) in enumerate(zip(*rows, strict=True)):
+            if not (disputed := sorted((set(ours.tolist()) ^ set(theirs.tolist())) - {-1})):
+                continue
+            scores = self._theirs[name][sequence, disputed]
+            is_top_k = router["select"] == "topk"
+            margin = np.ptp(scores) / 2 if is_top_k else np.abs(scores - threshold).max()
+            message = f"router {label} decides otherwise on the tokens {disputed} of sequence {sequence}"
+            if margin <= self._get_bound(name) and (not is_top_k or (ours >= 0).sum() == (theirs >= 0).sum()):
+                yield Comparison("tie", block, f"{message}, which lie within {margin:.3g} of its cut: a near-tie")
+            else:
+                yield Comparison("routing", block, f"{message}, though their scores agree, and are not tied")
+
+    def check_blocks(self, report: Mapping[str, Any]) -> Iterator[Comparison]:
+        thresholds = iter(self._inputs[CONTROLS][:, 1] if CONTROLS in self._inputs else ())
+        for number, block in enumerate(report["blocks"]):
+            for router in block.get("routers", ()):
+                has_controls = router["unit"] not in ("keys", "expert")
+                yield from self.check_router(router, number, next(thresholds, 0) if has_controls else 0)
+            yield from self.check_values(f"mod.block.{number}", f"the output of block {number}", number)
+
+
+def compare(
+    source: PathLike,
+    inputs: Arrays,
+    *,
+    target: str = "cpu",
+    cpu: str | None = None,
+    precision: str | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Runs an .onnx file compiled, and in ONNX Runtime, and names the first place where they diverge.
+
+    `tolerance` is a share of each tensor's largest element. By default it follows `precision`.
+    """
+    tolerance = _TOLERANCES.get(precision or "f32", 0) if tolerance is None else tolerance
+    original = _run_onnxruntime(source, inputs)
+    with tempfile.TemporaryDirectory(prefix="mod-mlir-") as folder:
+        exposed, passes = Path(folder, "exposed.onnx"), ["--mod-expose=what=blocks", "--mod-report=format=json"]
+        report = json.loads(run_tool("mod-opt", source, *passes, "-o", exposed))
+        if any("routers" in block for block in report["blocks"]):
+            run_tool("mod-opt", exposed, "--mod-expose=what=rows,scores,logits", "-o", exposed)
+        ours = compile(exposed, target, cpu=cpu, precision=precision)(**inputs)
+        theirs = _run_onnxruntime(exposed, inputs)
+    # Exposing changes what is fused, so the outputs are those of the model as it is.
+    plain = compile(source, target, cpu=cpu, precision=precision)(**inputs)
+
+    def find_divergences() -> Iterator[Comparison]:
+        for name in original:
+            for found in _Judge(theirs, original, inputs, tolerance).check_values(name, f"output '{name}'", None):
+                yield Comparison("import", None, f"once the file is read and written back, {found}")
+        yield from _Judge(ours, theirs, inputs, tolerance).check_blocks(report)
+        for name in original:
+            yield from _Judge(plain, original, inputs, tolerance).check_values(name, f"output '{name}'", None)
+
+    return next(find_divergences(), Comparison("same", None, f"every block and output agrees to {tolerance:g}"))

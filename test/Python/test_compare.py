@@ -1,0 +1,39 @@
+"""Telling a near-tie from an error."""
+
+import numpy as np
+import pytest
+
+import mod_mlir
+from harness import rewrite
+from mod_mlir._compare import _Judge
+from transformer import make_inputs
+
+FEED = make_inputs([60] * 15 + [9], left=True)
+
+
+def test_verdicts(dense):
+    assert mod_mlir.compare(dense, FEED)
+    routed = rewrite(dense, "compared.onnx", "--mod-convert=blocks=1")
+    assert str(mod_mlir.compare(routed, FEED)) == "every block and output agrees to 0.0002"
+    # Rounding stands in for a fault: within its tolerance it only moves tokens at the cut.
+    found = mod_mlir.compare(routed, FEED, precision="int8")
+    assert (found.verdict, found.block, bool(found)) == ("tie", 1, False)
+    found = mod_mlir.compare(routed, FEED, precision="int8", tolerance=2e-4)
+    assert (found.verdict, found.block) == ("values", 0)
+    with pytest.raises(mod_mlir.Error, match="ONNX Runtime cannot run"):
+        mod_mlir.compare(dense, {"input_ids": FEED["input_ids"]})
+
+
+@pytest.mark.parametrize(
+    ("select", "rows", "verdict"),
+    [
+        ("topk", [0, 2], "tie"),
+        ("topk", [0, 3], "routing"),
+        ("topk", [0, -1], "routing"),
+        ("threshold", [0, 1, 2], "tie"),
+    ],
+)
+def test_a_wrong_selection_is_no_tie(select, rows, verdict):
+    theirs = {"mod.scores.0": np.array([[1, 1e-5, -1e-5, -1]]), "mod.rows.0": np.array([[0, 1]])}
+    judge = _Judge(theirs | {"mod.rows.0": np.array([rows])}, theirs, {}, 2e-4)
+    assert [each.verdict for each in judge.check_router({"name": "0", "select": select}, 0, 0)] == [verdict]

@@ -1,0 +1,32 @@
+"""What `cmake --install` gives, used from outside the tree."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_package_and_the_lit_set_up(folder):
+    run("cmake", "--install", ROOT / "build", "--prefix", prefix := folder / "prefix")
+    shutil.copytree(ROOT / "examples/cmake", "project")
+    flags = [
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+        "-DCMAKE_CXX_COMPILER=clang++-22",
+        "-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld",
+    ]
+    run("cmake", "-S", "project", "-B", "build", "-G", "Ninja", *flags)
+    run("ninja", "-C", "build")
+    assert run("build/count-routes", "dense.onnx") == "1 routes\n"
+
+    shutil.copytree(prefix / "share/mod-mlir/lit", "checks")
+    path = os.pathsep.join([f"{prefix}/bin", "/usr/lib/llvm-22/bin", os.defpath])
+    lit = [shutil.which("lit", path=path), "checks", "--param=model=dense.onnx", f"--param=scratch={folder}/scratch"]
+    assert "Passed: 1" in run(*lit, env=os.environ | {"PATH": path})
