@@ -6,20 +6,27 @@ add_library(cuda-emulator SHARED
   Driver/MemoryApi.cpp
   Driver/ModuleApi.cpp
   Driver/StreamApi.cpp
+  Driver/TensorMapApi.cpp
   Machine/Block.cpp
   Machine/Counters.cpp
   Machine/GlobalMemory.cpp
+  Machine/Mbarrier.cpp
+  Machine/Ordering.cpp
+  Machine/Products.cpp
   Machine/Request.cpp
   Machine/SharedMemory.cpp
   Ops/BitOps.cpp
+  Ops/BulkCopyOps.cpp
   Ops/ControlOps.cpp
   Ops/ConvertOps.cpp
   Ops/FloatOps.cpp
   Ops/IntegerOps.cpp
   Ops/MatrixOps.cpp
+  Ops/MbarrierOps.cpp
   Ops/MemoryOps.cpp
   Ops/MoveOps.cpp
   Ops/Ops.cpp
+  Ops/WarpgroupOps.cpp
   Ptx/Kernel.cpp
   Ptx/Lexer.cpp
   Ptx/Parser.cpp

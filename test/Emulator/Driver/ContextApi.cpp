@@ -110,7 +110,7 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice ordinal) {
   });
 }
 
-/// An A100, but with the shared memory of the smaller sm_8x chips.
+/// An H100, or an A100 with the shared memory of the smaller sm_8x chips.
 static unsigned attributeValue(CUdevice_attribute attribute) {
   switch (attribute) {
   case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
@@ -130,9 +130,9 @@ static unsigned attributeValue(CUdevice_attribute attribute) {
   case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK:
     return 65536;
   case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-    return 108;
+    return isHopper() ? 132 : 108;
   case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
-    return 40 << 20;
+    return (isHopper() ? 50 : 40) << 20;
   case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR:
     return 2048;
   case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
@@ -142,9 +142,9 @@ static unsigned attributeValue(CUdevice_attribute attribute) {
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
     return computeCapability() % 10;
   case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
-    return maxSharedBytes + 1024;
+    return maxSharedBytes() + 1024;
   case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
-    return maxSharedBytes;
+    return maxSharedBytes();
   }
   fail(CUDA_ERROR_INVALID_VALUE, "attribute ", static_cast<int>(attribute),
        " is not emulated");

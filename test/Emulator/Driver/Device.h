@@ -9,7 +9,6 @@
 
 namespace emu {
 
-constexpr int maxSharedBytes = 101376;
 constexpr Dim3 maxBlock = {1024, 1024, 64};
 constexpr Dim3 maxGrid = {0x7FFFFFFF, 65535, 65535};
 
@@ -17,6 +16,10 @@ constexpr Dim3 maxGrid = {0x7FFFFFFF, 65535, 65535};
 unsigned computeCapability();
 uint64_t memoryBytes();
 uint64_t stepLimit();
+
+inline bool isHopper() { return computeCapability() >= 90; }
+/// What a block can opt in to.
+inline int maxSharedBytes() { return isHopper() ? 232448 : 101376; }
 
 /// Objects by handle. A handle is a number that is never reused, so a stale
 /// one is always recognised.

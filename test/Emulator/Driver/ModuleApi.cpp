@@ -138,7 +138,7 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute attribute,
     require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
             "an attribute that can be set");
     int spare =
-        maxSharedBytes - static_cast<int>(function.kernel.staticSharedBytes);
+        maxSharedBytes() - static_cast<int>(function.kernel.staticSharedBytes);
     require(value >= 0 && value <= spare,
             concat("at most ", spare,
                    " bytes of dynamic shared memory for kernel ",

@@ -7,6 +7,8 @@
 
 namespace emu {
 
+class Horizon;
+
 struct Access {
   enum Kind : uint8_t { Read, Write, Update };
 
@@ -22,6 +24,8 @@ struct Access {
   unsigned warp = 0, lane = 0;
   uint32_t line = 0;
   uint64_t address = 0;
+  /// For the async proxy, what the threads that issued the access knew.
+  const Horizon *issuers = nullptr;
 
   /// Reports, for example, "misaligned global read of 4 bytes at 0x2".
   [[noreturn, gnu::cold]] void refuse(CUresult code, std::string_view what,

@@ -1,9 +1,11 @@
 // Schedules a block: divergence within a warp, and barriers between warps.
-// Each warp runs until it exits or waits at a barrier.
+// Each warp runs until it exits, waits at a barrier or polls in vain.
 
 #include "Machine/Block.h"
 
 #include <algorithm>
+#include <set>
+#include <tuple>
 
 using namespace emu;
 
@@ -20,8 +22,9 @@ static unsigned warpCount(const Launch &launch) {
 Block::Block(const Launch &launch, GlobalMemory &global,
              KernelCounters &counters)
     : launch(launch), global(global), counters(counters),
+      order(warpCount(launch)),
       shared(launch.kernel->staticSharedBytes + launch.dynamicSharedBytes,
-             launch.kernel->sharedGranule, warpCount(launch)),
+             *launch.kernel, order),
       warps(warpCount(launch)),
       local(volume(launch.block) * launch.kernel->localBytes) {
   // A register that is never written reads as NaN in every float format.
@@ -54,11 +57,23 @@ Bits Block::specialValue(SpecialRegister which, unsigned thread) const {
   return values[which - 12];
 }
 
+/// The most registers that ptxas can have given each thread.
+static uint32_t registersAtEntry(const Launch &launch) {
+  const Kernel &kernel = *launch.kernel;
+  uint64_t threads = kernel.minBlocks * warpCount(launch) * warpSize;
+  return std::min((kernel.maxRegisters + 7) / 8, 65536 / threads / 8) * 8;
+}
+
 void Block::start(Warp &warp) {
   warp.live = warp.present;
   warp.path = {0, warp.present};
   for (Warp::CopyQueue &queue : warp.copyQueues)
     queue.copies.clear();
+  if (launch.kernel->synchronisesInParts)
+    warp.bulkGroups = {};
+  if (launch.kernel->hasProducts)
+    warp.products.beginBlock(warp.rows.size());
+  warp.registers = registersAtEntry(launch);
   bool isFirstBlock = blockIndex == Dim3{};
   for (auto [row, which] : launch.kernel->specials)
     if (isFirstBlock || specialRegisterNames[which].starts_with("%ctaid"))
@@ -82,7 +97,8 @@ uint8_t *Block::accessLocal(const Access &access) {
 }
 
 /// Merges the paths that have met, and makes the lowest-ranked one current.
-/// The current one is stalled only if all of them are.
+/// The current one is stalled only if all of them are, and yields only if none
+/// can run.
 static void choosePath(Warp &warp, const std::vector<Instruction> &code) {
   std::vector<Warp::Path> &parked = warp.parked;
   if (warp.path.lanes) {
@@ -94,11 +110,12 @@ static void choosePath(Warp &warp, const std::vector<Instruction> &code) {
     else
       *met = {met->pc, met->lanes | warp.path.lanes};
   }
-  auto best = std::min_element(parked.begin(), parked.end(),
-                               [&](const Warp::Path &a, const Warp::Path &b) {
-                                 return std::pair(a.stalled, code[a.pc].rank) <
-                                        std::pair(b.stalled, code[b.pc].rank);
-                               });
+  auto best = std::min_element(
+      parked.begin(), parked.end(),
+      [&](const Warp::Path &a, const Warp::Path &b) {
+        return std::tuple(a.stalled, a.yields, code[a.pc].rank) <
+               std::tuple(b.stalled, b.yields, code[b.pc].rank);
+      });
   warp.path = *best;
   parked.erase(best);
 }
@@ -144,10 +161,16 @@ static LaneMask awaitedLanes(Warp &warp, const Instruction &in,
 void Block::runWarp(Warp &warp) {
   const std::vector<Instruction> &code = launch.kernel->code;
   const Instruction *in = nullptr;
+  bool watchesRegisters = launch.kernel->hasProducts;
+  warp.path.yields = false;
+  for (Warp::Path &path : warp.parked)
+    path.yields = false;
   try {
     while (warp.live && !warp.barrier) {
       if (!warp.parked.empty())
         choosePath(warp, code);
+      if (warp.path.yields)
+        return;
       in = &code[warp.path.pc];
       LaneMask lanes = warp.path.lanes;
       if (++steps > launch.stepLimit)
@@ -176,12 +199,14 @@ void Block::runWarp(Warp &warp) {
                 "divergent barrier or .sync instruction: lanes ", Hex{absent},
                 " of the warp never reach it");
       } else {
+        if (watchesRegisters && !in->isProduct)
+          warp.products.watch(*in, std::countr_zero(lanes));
         in->run(warp, *in, lanes);
         ++warp.path.pc;
       }
     }
   } catch (const Error &error) {
-    report(error, warp, *in);
+    report(error, warp.index, in->line);
   }
 }
 
@@ -205,7 +230,7 @@ void Block::arrive(Warp &warp, const Instruction &in,
   barrier.voters += std::popcount(warp.present);
   barrier.votes += std::popcount(arrival.votes);
   if (arrival.threads)
-    shared.arrive(warp.index, barrier.horizon);
+    order.release(warp.index, allLanes, barrier.horizon);
   if (arrival.waits) {
     barrier.waiting |= 1U << warp.index;
     warp.barrier = &in;
@@ -217,35 +242,97 @@ void Block::arrive(Warp &warp, const Instruction &in,
   bool everyone =
       static_cast<size_t>(std::popcount(barrier.waiting)) == warps.size();
   if (everyone)
-    shared.syncBlock();
+    order.syncBlock();
   forEachLane(barrier.waiting, [&](unsigned index) {
     const Instruction *at = std::exchange(warps[index].barrier, nullptr);
     if (!everyone)
-      shared.depart(index, barrier.horizon);
+      order.acquire(index, allLanes, barrier.horizon);
     if (arrival.deliver)
       arrival.deliver(warps[index], *at, barrier.votes, barrier.voters);
   });
   barrier = {};
+  noteProgress();
 }
 
-void Block::report(const Error &error, const Warp &warp,
-                   const Instruction &in) const {
+std::span<Warp> Block::gather(Warp &warp, const Instruction &in) {
+  unsigned first = warp.index / warpgroupSize * warpgroupSize;
+  if (volume(launch.block) < uint64_t{first + warpgroupSize} * warpSize)
+    fail(CUDA_ERROR_ILLEGAL_INSTRUCTION,
+         "wgmma needs a whole warpgroup of 128 threads");
+  std::span<Warp> group(&warps[first], warpgroupSize);
+  warp.barrier = &in;
+  for (const Warp &other : group)
+    if (other.barrier != &in)
+      return {};
+  for (Warp &other : group)
+    other.barrier = nullptr;
+  noteProgress();
+  return group;
+}
+
+bool Block::pollInVain(Warp &warp, const Instruction &in) {
+  constexpr unsigned patience = 10000;
+  warp.polledInVain |= warp.path.lanes;
+  idlePolls.push_back(in.line);
+  return idlePolls.size() < patience;
+}
+
+std::string Block::describePolls() const {
+  std::string text = "; warps wait at PTX lines";
+  for (uint32_t line : std::set(idlePolls.begin(), idlePolls.end()))
+    text += concat(" ", line);
+  return text;
+}
+
+void Block::report(const Error &error, unsigned warp, uint32_t line) const {
   auto text = [](const Dim3 &at) {
     return concat("(", at[0], ",", at[1], ",", at[2], ")");
   };
-  fail(error.code, "kernel ", launch.kernel->name, ", PTX line ", in.line,
+  fail(error.code, "kernel ", launch.kernel->name, ", PTX line ", line,
        ", block ", text(blockIndex), ", thread ",
-       text(unflatten(warp.index * warpSize + error.lane, launch.block)), ": ",
+       text(unflatten(warp * warpSize + error.lane, launch.block)), ": ",
        error.message);
+}
+
+/// Once no warp can run, none may be waiting, and no bulk copy may still be
+/// using the shared memory that the next block gets.
+void Block::checkFinished() const {
+  for (const Warp &warp : warps)
+    if (warp.barrier)
+      report(
+          {CUDA_ERROR_LAUNCH_FAILED,
+           warp.barrier->isProduct
+               ? "divergent wgmma: other warps of the warpgroup never reach it"
+               : "divergent barrier: other warps of the block never reach it"},
+          warp.index, warp.barrier->line);
+  if (!launch.kernel->synchronisesInParts)
+    return;
+  auto refuse = [&](const Stamp &copy, unsigned thread) {
+    report({CUDA_ERROR_LAUNCH_FAILED,
+            concat("the block ends, but ", copy.describe(),
+                   " has not been waited for"),
+            thread % warpSize},
+           thread / warpSize, copy.line);
+  };
+  for (const auto &[address, mbarrier] : mbarriers)
+    if (mbarrier.unobservedLoad)
+      refuse(mbarrier.unobservedLoad->stamp, mbarrier.unobservedLoad->thread);
+  for (const Warp &warp : warps)
+    for (unsigned lane = 0; lane < warpSize; ++lane)
+      if (!warp.bulkGroups[lane].isIdle())
+        refuse(warp.bulkGroups[lane].newest, warp.index * warpSize + lane);
 }
 
 void Block::run(const Dim3 &index) {
   blockIndex = index;
   steps = 0;
   barriers = {};
+  mbarriers.clear();
+  spareRegisters = 0;
+  idlePolls.clear();
   localDefined.assign(local.size(), false);
   global.beginBlock();
-  shared.beginBlock();
+  order.beginBlock();
   for (Warp &warp : warps)
     start(warp);
 
@@ -254,11 +341,7 @@ void Block::run(const Dim3 &index) {
     for (Warp &warp : warps)
       runWarp(warp);
   }
-  for (const Warp &warp : warps)
-    if (warp.barrier)
-      report({CUDA_ERROR_LAUNCH_FAILED,
-              "divergent barrier: other warps of the block never reach it"},
-             warp, *warp.barrier);
+  checkFinished();
   ++counters.blocks;
   counters.warpInstructions += steps;
 }

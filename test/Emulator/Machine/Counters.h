@@ -36,13 +36,6 @@ struct Counters {
   std::string toJson() const;
 };
 
-/// Calls `visit` with each set bit's position, lowest first.
-template <typename Visit>
-void forEachLane(LaneMask lanes, Visit visit) {
-  for (; lanes; lanes &= lanes - 1)
-    visit(static_cast<unsigned>(std::countr_zero(lanes)));
-}
-
 } // namespace emu
 
 #endif // MOD_EMULATOR_MACHINE_COUNTERS_H

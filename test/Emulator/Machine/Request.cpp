@@ -27,9 +27,12 @@ inline Space Request::select(unsigned lane, unsigned bytes) {
     uint64_t window = addresses[lane] >> 32 << 32;
     target = window == sharedWindow  ? Space::Shared
              : window == localWindow ? Space::Local
+             : window == paramWindow ? Space::Param
                                      : Space::Global;
     if (target != Space::Global)
       addresses[lane] -= window;
+    if (target == Space::Param && access.kind != Access::Read)
+      fault(CUDA_ERROR_ILLEGAL_ADDRESS, lane, "parameters are read-only");
   }
   access.lane = lane;
   access.address = addresses[lane];

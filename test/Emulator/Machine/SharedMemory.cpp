@@ -1,4 +1,5 @@
-// Finds races, uninitialised reads and unfinished copies in shared memory.
+// Finds races, uninitialised reads, unfinished asynchronous operations and
+// missing proxy fences in shared memory.
 
 #include "Machine/SharedMemory.h"
 
@@ -7,38 +8,12 @@
 
 using namespace emu;
 
-SharedMemory::SharedMemory(uint32_t size, uint32_t granule, unsigned warps)
-    : bytes(size), shift(std::countr_zero(granule)),
-      granules((size >> shift) + 1), clocks(warps) {}
-
-void SharedMemory::beginBlock() { blockStart = lastBarrier = ++now; }
-
-void SharedMemory::syncBlock() { lastBarrier = ++now; }
-
-void SharedMemory::syncLanes(unsigned warp, LaneMask lanes) {
-  ++now;
-  if (lanes == allLanes) {
-    clocks[warp].whole = now;
-    return;
-  }
-  for (unsigned a = 0; a < warpSize; ++a)
-    for (unsigned b = 0; b < warpSize; ++b)
-      if (lanes >> a & lanes >> b & 1)
-        clocks[warp].pairs[a][b] = now;
-}
-
-void SharedMemory::arrive(unsigned warp, Horizon &barrier) {
-  for (size_t other = 0; other < clocks.size(); ++other)
-    barrier[other] = std::max(barrier[other], clocks[warp].others[other]);
-  barrier[warp] = ++now;
-}
-
-void SharedMemory::depart(unsigned warp, const Horizon &barrier) {
-  WarpClock &clock = clocks[warp];
-  for (size_t other = 0; other < clocks.size(); ++other)
-    clock.others[other] = std::max(clock.others[other], barrier[other]);
-  clock.whole = barrier[warp];
-}
+SharedMemory::SharedMemory(uint32_t size, const Kernel &kernel,
+                           const Ordering &order)
+    : order(order), bytes(size), shift(std::countr_zero(kernel.sharedGranule)),
+      granules((size >> shift) + 1), exact(kernel.synchronisesInParts),
+      stamps(exact ? granules.size() : 0),
+      asyncReaders(exact ? size / chunkBytes + 1 : 0) {}
 
 uint32_t SharedMemory::offsetOf(const Access &access) const {
   uint64_t offset = access.address - sharedBase;
@@ -49,58 +24,129 @@ uint32_t SharedMemory::offsetOf(const Access &access) const {
   return offset;
 }
 
-int SharedMemory::findRival(const Accessors &earlier,
-                            const Access &access) const {
-  const WarpClock &clock = clocks[access.warp];
-  for (uint32_t warps = earlier.warps; warps; warps &= warps - 1) {
-    int warp = std::countr_zero(warps);
-    bool own = static_cast<unsigned>(warp) == access.warp;
-    if (earlier.time < (own ? clock.whole : clock.others[warp]))
-      continue;
-    for (LaneMask lanes = earlier.lanes; lanes; lanes &= lanes - 1) {
-      int lane = std::countr_zero(lanes);
-      if (!own || (static_cast<unsigned>(lane) != access.lane &&
-                   earlier.time >= clock.pairs[access.lane][lane]))
-        return warp * 32 + lane;
-    }
-  }
-  return -1;
-}
-
-void SharedMemory::checkOrder(const Accessors &earlier, const Access &access,
+void SharedMemory::checkOrder(const Accessors &latest, const Access &access,
                               const char *verb) const {
-  if (int rival = findRival(earlier, access); rival >= 0)
-    access.refuse(CUDA_ERROR_LAUNCH_FAILED, "race on a", "shared",
-                  concat("no barrier since thread ", rival, " ", verb,
-                         " there at PTX line ", earlier.line));
+  for (const Accessors *earlier = &latest;;
+       earlier = &history[earlier->older]) {
+    forEachLane(earlier->warps, [&](unsigned warp) {
+      if (warp == access.warp && !access.issuers &&
+          earlier->time < order.lastWarpBarrier(warp))
+        return;
+      forEachLane(earlier->lanes, [&](unsigned lane) {
+        if (unsigned rival = warp * warpSize + lane;
+            !order.follows(access, rival, earlier->time))
+          access.refuse(CUDA_ERROR_LAUNCH_FAILED, "race on a", "shared",
+                        concat("no barrier since thread ", rival, " ", verb,
+                               " there at PTX line ", earlier->line));
+      });
+    });
+    if (!earlier->older)
+      return;
+  }
 }
 
-[[noreturn]] static void refuseInFlight(const Access &access, uint32_t line) {
-  access.refuse(
-      CUDA_ERROR_LAUNCH_FAILED, "premature", "shared",
-      concat("the cp.async at PTX line ", line, " has not been waited for"));
+bool SharedMemory::hasLanded(const Granule &granule,
+                             const Access &access) const {
+  return granule.stamped &&
+         order.follows(access, stampOf(granule).slot, stampOf(granule).time);
+}
+
+void SharedMemory::refuseInFlight(const Granule &granule,
+                                  const Access &access) const {
+  Stamp copy{.line = granule.writers.line,
+             .kind = granule.writer == Writer::BulkLoad ? Stamp::BulkLoad
+                                                        : Stamp::Copy};
+  access.refuse(CUDA_ERROR_LAUNCH_FAILED, "premature", "shared",
+                concat(copy.describe(), " has not been waited for"));
 }
 
 inline void SharedMemory::checkReadable(const Granule &granule,
                                         const Access &access) const {
-  if (granule.writers.time < blockStart)
+  if (granule.writers.time < order.blockStart)
     access.refuse(CUDA_ERROR_LAUNCH_FAILED, "uninitialised", "shared");
-  if (granule.copiesInFlight)
-    refuseInFlight(access, granule.writers.line);
-  if (granule.writers.time >= lastBarrier &&
-      !(access.atomic && granule.writtenAtomically))
+  if (granule.copiesInFlight) {
+    if (!hasLanded(granule, access))
+      refuseInFlight(granule, access);
+  } else if (granule.writers.time >= order.lastBarrier &&
+             !(access.atomic && granule.writer == Writer::Atomic) &&
+             !hasLanded(granule, access)) {
     checkOrder(granule.writers, access, "wrote");
+  }
 }
 
-inline void SharedMemory::join(Accessors &accessors,
+/// What `cp.async` wrote needs no fence here, as Triton emits none for it.
+void SharedMemory::checkFenced(const Granule &granule,
                                const Access &access) const {
-  uint32_t warp = 1U << access.warp, lane = 1U << access.lane;
-  if (accessors.time < lastBarrier ||
-      (accessors.warps == warp && accessors.time < clocks[access.warp].whole))
+  const Accessors &writers = granule.writers;
+  if (granule.writer >= Writer::Copy || writers.time < order.blockStart)
+    return;
+  unsigned first = std::countr_zero(writers.warps) * warpSize;
+  forEachLane(writers.lanes, [&](unsigned lane) {
+    if (!order.follows(access, order.fencedSlot(first + lane), writers.time))
+      access.refuse(CUDA_ERROR_LAUNCH_FAILED, "unfenced", "shared",
+                    concat("no fence.proxy.async since thread ", first + lane,
+                           " wrote there at PTX line ", writers.line));
+  });
+}
+
+void SharedMemory::checkAsyncReaders(uint32_t offset,
+                                     const Access &access) const {
+  for (const Stamp &reader : asyncReaders[offset / chunkBytes])
+    if (reader.time >= order.blockStart &&
+        !order.follows(access, reader.slot, reader.time))
+      access.refuse(CUDA_ERROR_LAUNCH_FAILED, "premature", "shared",
+                    concat(reader.describe(),
+                           " reads there and has not been waited for"));
+}
+
+/// Prepares for a write: an earlier block's state, or a copy that the writer
+/// has waited for, no longer matters.
+inline void SharedMemory::forgetLandedCopy(Granule &granule,
+                                           const Access &access) const {
+  if (granule.writers.time < order.blockStart || hasLanded(granule, access)) {
+    granule.writers.time = 0;
+    granule.copiesInFlight = 0;
+  }
+  granule.stamped = false;
+}
+
+/// Copies the record into its own history. A thread's later access stands for
+/// its earlier ones, which keeps the history short.
+void SharedMemory::archive(Accessors &latest) {
+  if (historyStart != order.lastBarrier) {
+    historyStart = order.lastBarrier;
+    history.resize(1);
+  }
+  Accessors *spare = nullptr;
+  for (uint32_t i = latest.older; i; i = history[i].older) {
+    if (history[i].warps == latest.warps)
+      history[i].lanes &= ~latest.lanes;
+    if (!history[i].lanes)
+      spare = &history[i];
+  }
+  if (spare) {
+    *spare = {latest.time, latest.warps, latest.lanes, latest.line,
+              spare->older};
+  } else {
+    history.push_back(latest);
+    latest.older = history.size() - 1;
+  }
+}
+
+inline void SharedMemory::join(Accessors &accessors, const Access &access) {
+  uint32_t now = order.now, warp = 1U << access.warp, lane = 1U << access.lane;
+  if (accessors.time < order.lastBarrier) {
     accessors = {now, warp, lane, access.line};
-  else
+  } else if (accessors.warps == warp &&
+             accessors.time < order.lastWarpBarrier(access.warp)) {
+    accessors = {now, warp, lane, access.line, accessors.older};
+  } else if (exact && (accessors.warps != warp || accessors.time != now)) {
+    archive(accessors);
+    accessors = {now, warp, lane, access.line, accessors.older};
+  } else {
     accessors = {now, accessors.warps | warp, accessors.lanes | lane,
-                 access.line};
+                 access.line, accessors.older};
+  }
 }
 
 const uint8_t *SharedMemory::read(const Access &access) {
@@ -117,59 +163,114 @@ const uint8_t *SharedMemory::read(const Access &access) {
 }
 
 void SharedMemory::store(const Access &access, const uint8_t *value,
-                         bool asynchronous) {
+                         Writer writer) {
   uint32_t offset = offsetOf(access);
+  if (exact)
+    checkAsyncReaders(offset, access);
   // Threads that hold copies of one value may all store it.
   auto repeats = [&] {
     return !std::memcmp(&bytes[offset], value, access.bytes);
   };
+  bool copies = writer == Writer::Copy;
   Granule *granule = &granules[offset >> shift];
   for (Granule *end = granule + (access.bytes >> shift); granule != end;
        ++granule) {
-    if (granule->writers.time < blockStart)
-      granule->copiesInFlight = 0;
-    if (granule->copiesInFlight && !(asynchronous && repeats()))
-      refuseInFlight(access, granule->writers.line);
-    if (granule->readers.time >= lastBarrier)
+    forgetLandedCopy(*granule, access);
+    if (granule->copiesInFlight &&
+        !(copies && granule->writer == Writer::Copy && repeats()))
+      refuseInFlight(*granule, access);
+    if (granule->readers.time >= order.lastBarrier)
       checkOrder(granule->readers, access, "read");
-    if (granule->writers.time >= lastBarrier && !repeats()) {
+    if (granule->writers.time >= order.lastBarrier && !repeats()) {
       checkOrder(granule->writers, access, "wrote");
       granule->writers.time = 0;
     }
     join(granule->writers, access);
-    granule->writtenAtomically = false;
-    granule->copiesInFlight += asynchronous;
+    granule->writer = writer;
+    granule->copiesInFlight += copies;
   }
   std::memcpy(&bytes[offset], value, access.bytes);
 }
 
 void SharedMemory::write(const Access &access, const uint8_t *value) {
-  store(access, value, false);
+  store(access, value, Writer::Store);
 }
 
 uint8_t *SharedMemory::update(const Access &access) {
   uint32_t offset = offsetOf(access);
+  if (exact)
+    checkAsyncReaders(offset, access);
   Granule *granule = &granules[offset >> shift];
   for (Granule *end = granule + (access.bytes >> shift); granule != end;
        ++granule) {
     checkReadable(*granule, access);
-    if (granule->readers.time >= lastBarrier)
+    forgetLandedCopy(*granule, access);
+    if (granule->readers.time >= order.lastBarrier)
       checkOrder(granule->readers, access, "read");
     join(granule->writers, access);
-    granule->writtenAtomically = true;
+    granule->writer = Writer::Atomic;
   }
   return &bytes[offset];
 }
 
 void SharedMemory::beginCopy(const Access &access, const uint8_t *value) {
-  store(access, value, true);
+  store(access, value, Writer::Copy);
 }
 
-void SharedMemory::completeCopy(const Access &access) {
+void SharedMemory::completeCopy(const Access &access, uint32_t stampTime) {
   Granule *granule = &granules[offsetOf(access) >> shift];
   for (Granule *end = granule + (access.bytes >> shift); granule != end;
        ++granule) {
+    // A thread that learnt of the stamp may have overwritten the copy.
+    if (stampTime && !(granule->stamped && stampOf(*granule).time == stampTime))
+      continue;
     join(granule->writers, access);
     --granule->copiesInFlight;
   }
+}
+
+void SharedMemory::stampCopy(const Access &access, const Stamp &stamp) {
+  size_t first = offsetOf(access) >> shift;
+  for (size_t i = first; i < first + (access.bytes >> shift); ++i) {
+    granules[i].stamped = true;
+    stamps[i] = stamp;
+  }
+}
+
+const uint8_t *SharedMemory::readAsync(const Access &access,
+                                       const Stamp &stamp) {
+  uint32_t offset = offsetOf(access);
+  for (unsigned byte = 0; byte < access.bytes; byte += 1U << shift) {
+    const Granule &granule = granules[(offset + byte) >> shift];
+    checkReadable(granule, access);
+    checkFenced(granule, access);
+  }
+  std::vector<Stamp> &readers = asyncReaders[offset / chunkBytes];
+  auto same = std::find_if(readers.begin(), readers.end(), [&](Stamp other) {
+    return other.slot == stamp.slot;
+  });
+  (same == readers.end() ? readers.emplace_back() : *same) = stamp;
+  return &bytes[offset];
+}
+
+void SharedMemory::writeAsync(const Access &access, const uint8_t *value,
+                              const Stamp &stamp) {
+  uint32_t offset = offsetOf(access);
+  checkAsyncReaders(offset, access);
+  asyncReaders[offset / chunkBytes].clear();
+  Granule *granule = &granules[offset >> shift];
+  for (Granule *end = granule + (access.bytes >> shift); granule != end;
+       ++granule) {
+    if (granule->writers.time >= order.blockStart) {
+      checkReadable(*granule, access);
+      checkFenced(*granule, access);
+    }
+    if (granule->readers.time >= order.lastBarrier)
+      checkOrder(granule->readers, access, "read");
+    *granule = {.writers = {.time = stamp.time, .line = stamp.line},
+                .copiesInFlight = 1,
+                .writer = Writer::BulkLoad};
+  }
+  stampCopy(access, stamp);
+  std::memcpy(&bytes[offset], value, access.bytes);
 }

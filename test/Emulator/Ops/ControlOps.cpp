@@ -44,7 +44,7 @@ static LaneMask membersOf(Warp &warp, const Instruction &in, unsigned lane,
 static void runWarpBarrier(Warp &warp, const Instruction &in, LaneMask lanes) {
   while (lanes) {
     LaneMask members = membersOf(warp, in, std::countr_zero(lanes), lanes);
-    warp.block->shared.syncLanes(warp.index, members);
+    warp.block->order.syncLanes(warp.index, members);
     lanes &= ~members;
   }
 }
@@ -67,10 +67,12 @@ static void decodeBarrier(Statement &s) {
     s.in.rows.push_back(sinkRow);
   }
   s.boundedSource(15);
-  if (kind == Arrive || s.operandsLeft() > (reduces ? 1 : 0))
+  if (kind == Arrive || s.operandsLeft() > (reduces ? 1 : 0)) {
     s.source(b32Type);
-  else
+    s.notePartialSynchronisation();
+  } else {
     s.constant(0);
+  }
   if (reduces)
     s.in.modes.flag = s.negatablePredicate();
   else
@@ -176,6 +178,23 @@ static void decodeMatch(Statement &s) {
   s.in.run = runMatch;
 }
 
+/// The lowest member is the leader.
+static void runElect(Warp &warp, const Instruction &in, LaneMask lanes) {
+  forEachLane(lanes, [&](unsigned lane) {
+    unsigned leader = std::countr_zero(membersOf(warp, in, lane, lanes));
+    warp[in.rows[0]][lane] = leader;
+    warp[in.rows[1]][lane] = lane == leader;
+  });
+}
+
+static void decodeElect(Statement &s) {
+  s.needTarget(Target::Sm90);
+  s.require(s.peek().kind == Operand::Pair, "a lane and a predicate, as d|p");
+  s.destAndPredicate(b32Type);
+  takeMemberMask(s);
+  s.in.run = runElect;
+}
+
 bool emu::decodeControlOp(Statement &s) {
   if (s.opcode == "bra") {
     s.in.modes.flag = s.take("uni");
@@ -203,6 +222,8 @@ bool emu::decodeControlOp(Statement &s) {
     decodeReduce(s);
   } else if (s.opcode == "match") {
     decodeMatch(s);
+  } else if (s.opcode == "elect") {
+    decodeElect(s);
   } else {
     return false;
   }

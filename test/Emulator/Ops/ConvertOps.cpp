@@ -70,6 +70,14 @@ static Bits saturate(const Modes &m, Bits bits) {
 static Handler floatToFloatHandler(Statement &s) {
   Modes &m = s.in.modes;
   Type to = m.type;
+  if (to.is(Format::TF32) && m.from.is(Format::F32) &&
+      s.hasTarget(Target::Sm90)) {
+    if (int rounding = s.takeOneOf("rn rz"); rounding >= 0) {
+      m.rounding = static_cast<Rounding>(rounding);
+      return lanewise(
+          [](const Modes &m, Bits a) { return floatToFloat(m, a); });
+    }
+  }
   if (to.is(Format::TF32)) {
     s.require(m.from.is(Format::F32) && s.take("rna"),
               ".rna and an f32 source");
@@ -118,14 +126,16 @@ bool emu::decodeConvertOp(Statement &s) {
   if (to.isFloat() && from.isFloat()) {
     s.in.run = floatToFloatHandler(s);
   } else if (to.isFloat()) {
-    s.require(!to.packed && !to.is(Format::BF16) && !to.is(Format::TF32),
+    s.require(!to.packed && !to.is(Format::TF32) &&
+                  (!to.is(Format::BF16) || s.hasTarget(Target::Sm90)),
               "f16, f32 or f64 opposite an integer");
     m.rounding = static_cast<Rounding>(
         s.needOneOf(to.is(Format::F64) ? "rn" : "rn rz rm rp"));
     s.in.run =
         lanewise([](const Modes &m, Bits a) { return integerToFloat(m, a); });
   } else if (from.isFloat()) {
-    s.require(!from.is(Format::BF16), "f16, f32 or f64 opposite an integer");
+    s.require(!from.is(Format::BF16) || s.hasTarget(Target::Sm90),
+              "f16, f32 or f64 opposite an integer");
     m.rounding = static_cast<Rounding>(s.needOneOf("rni rzi rmi rpi"));
     s.in.run =
         lanewise([](const Modes &m, Bits a) { return floatToInteger(m, a); });

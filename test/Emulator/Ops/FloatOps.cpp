@@ -183,7 +183,8 @@ bool emu::decodeFloatOp(Statement &s) {
   if (operation == std::end(operations) || !s.hasFloatType())
     return false;
   Modes &m = s.in.modes;
-  Type type = s.takeMainType(operation->types);
+  bool widened = s.hasTarget(Target::Sm90) && operation->types == ieeeTypes;
+  Type type = s.takeMainType(widened ? allTypes : operation->types);
   m.variant = operation - operations;
   takePrecision(s, operation->precision);
   if (type.is(Format::F32) || type.is(Format::F16)) {

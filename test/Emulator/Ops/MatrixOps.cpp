@@ -1,4 +1,4 @@
-// The tensor-core instructions: ldmatrix, movmatrix, mma and wmma.
+// The tensor-core instructions: ldmatrix, stmatrix, movmatrix, mma and wmma.
 //
 // A fragment is a list of tiles, one register each. A tile has 8 rows of four
 // 32-bit words, and lane L holds word L % 4 of row L / 4:
@@ -10,24 +10,12 @@
 // L / 4 and then of row L / 4 + 8.
 
 #include "Machine/Request.h"
+#include "Ops/Fragments.h"
 #include "Ops/Ops.h"
 
 #include <cstring>
 
 using namespace emu;
-
-static void requireFullWarp(LaneMask lanes) {
-  if (lanes != allLanes)
-    fail(CUDA_ERROR_ILLEGAL_INSTRUCTION,
-         "a matrix instruction needs 32 lanes, but the warp has ",
-         std::popcount(lanes));
-}
-
-static void takeSyncAligned(Statement &s) {
-  s.needOneOf("sync");
-  s.needOneOf("aligned");
-  s.in.flow = Flow::SyncWarp;
-}
 
 static Space takeSharedOrGeneric(Statement &s) {
   return s.in.space =
@@ -62,16 +50,39 @@ static void runLoadMatrix(Warp &warp, const Instruction &in, LaneMask lanes) {
   request.count();
 }
 
-static void decodeLoadMatrix(Statement &s) {
+static void runStoreMatrix(Warp &warp, const Instruction &in, LaneMask lanes) {
+  requireFullWarp(lanes);
+  Request request(warp, in, Space::Shared, Access::Write, 16);
+  request.locate(in.addresses[0]);
+  unsigned lane = 0;
+  for (RowId row : in.rows) {
+    Row tile = in.modes.flag ? transposed(warp[row]) : warp[row];
+    uint32_t words[warpSize];
+    for (unsigned word = 0; word < warpSize; ++word)
+      words[word] = tile[word];
+    for (unsigned word = 0; word < warpSize; word += 4)
+      request.write(lane++, reinterpret_cast<uint8_t *>(&words[word]));
+  }
+  request.count();
+}
+
+static void decodeMatrixTransfer(Statement &s) {
+  bool isLoad = s.opcode == "ldmatrix";
+  if (!isLoad)
+    s.needTarget(Target::Sm90);
   takeSyncAligned(s);
   s.needOneOf("m8n8");
   s.takeType("b16");
   s.in.modes.flag = s.take("trans");
-  s.destVector(b32Type, 1U << s.needOneOf("x1 x2 x4"));
+  unsigned tiles = 1U << s.needOneOf("x1 x2 x4");
+  if (isLoad)
+    s.destVector(b32Type, tiles);
   s.in.addresses[0] = s.address(takeSharedOrGeneric(s));
   if (s.in.space == Space::Generic)
     s.in.addresses[0].offset -= sharedWindow;
-  s.in.run = runLoadMatrix;
+  if (!isLoad)
+    s.sourceVector(b32Type, tiles);
+  s.in.run = isLoad ? runLoadMatrix : runStoreMatrix;
 }
 
 static void decodeMoveMatrix(Statement &s) {
@@ -85,70 +96,6 @@ static void decodeMoveMatrix(Statement &s) {
     requireFullWarp(lanes);
     warp[in.rows[0]] = transposed(warp[in.rows[1]]);
   };
-}
-
-static void countProduct(Warp &warp, unsigned multiplyAdds) {
-  ++warp.block->counters.mmaInstructions;
-  warp.block->counters.mmaMultiplyAdds += multiplyAdds;
-}
-
-namespace {
-
-// How each input type lies in a word, and what it accumulates in.
-struct F16Input {
-  static constexpr unsigned perWord = 2;
-  static float at(Bits word, unsigned i) { return halfToFloat(word >> 16 * i); }
-};
-struct BF16Input {
-  static constexpr unsigned perWord = 2;
-  static float at(Bits word, unsigned i) {
-    return asFloat(word >> 16 * i << 16);
-  }
-};
-struct TF32Input {
-  static constexpr unsigned perWord = 1;
-  static float at(Bits word, unsigned) { return asFloat(word & ~lowBits(13)); }
-};
-/// Sums of 32 such products are exact in f32.
-struct S8Input {
-  static constexpr unsigned perWord = 4;
-  static float at(Bits word, unsigned i) {
-    return static_cast<int8_t>(word >> 8 * i);
-  }
-};
-
-using Product = float[16][8];
-
-} // namespace
-
-/// Adds the product to the accumulator at `c`, and writes the result to `d`.
-static void accumulate(Warp &warp, Type type, const Product &product,
-                       const RowId *d, const RowId *c) {
-  auto at = [&](unsigned i, unsigned lane) {
-    return product[i / 2 * 8 + lane / 4][lane % 4 * 2 + i % 2];
-  };
-  // The result may reuse the accumulator's registers in any order.
-  Row results[4];
-  unsigned count = type.is(Format::F16) ? 2 : 4;
-  for (unsigned i = 0; i < count; ++i) {
-    const Row &old = warp[c[i]];
-    if (type.is(Format::F32)) {
-      for (unsigned lane = 0; lane < warpSize; ++lane)
-        results[i][lane] = fromFloat(asFloat(old[lane]) + at(i, lane));
-    } else if (type.is(Format::F16)) {
-      for (unsigned lane = 0; lane < warpSize; ++lane)
-        results[i][lane] =
-            encodeFloat(halfToFloat(old[lane]) + at(2 * i, lane), Format::F16) |
-            encodeFloat(halfToFloat(old[lane] >> 16) + at(2 * i + 1, lane),
-                        Format::F16)
-                << 16;
-    } else {
-      for (unsigned lane = 0; lane < warpSize; ++lane)
-        results[i][lane] = old[lane] + static_cast<int64_t>(at(i, lane));
-    }
-  }
-  for (unsigned i = 0; i < count; ++i)
-    warp[d[i]] = results[i];
 }
 
 /// `Tiles` is the number of registers in B. The sum runs over k in an order of
@@ -311,8 +258,8 @@ static void decodeWmma(Statement &s) {
 bool emu::decodeMatrixOp(Statement &s) {
   if (s.opcode == "mma")
     decodeMma(s);
-  else if (s.opcode == "ldmatrix")
-    decodeLoadMatrix(s);
+  else if (s.opcode == "ldmatrix" || s.opcode == "stmatrix")
+    decodeMatrixTransfer(s);
   else if (s.opcode == "movmatrix")
     decodeMoveMatrix(s);
   else if (s.opcode == "wmma")

@@ -244,7 +244,8 @@ static void runWait(Warp &warp, const Instruction &in, LaneMask lanes) {
                                        .warp = warp.index,
                                        .lane = lane,
                                        .line = copy->line,
-                                       .address = copy->address});
+                                       .address = copy->address},
+                                      copy->stampTime);
     queue.copies.erase(queue.copies.begin(), copy);
   });
 }
@@ -284,15 +285,35 @@ static void decodeCopy(Statement &s) {
   }
 }
 
+/// `flag` is set unless the fence covers global memory alone.
+static void decodeProxyFence(Statement &s) {
+  s.needTarget(Target::Sm90);
+  s.needOneOf("async");
+  s.in.modes.flag = s.takeOneOf("global shared::cta shared::cluster") != 0;
+  s.in.run = [](Warp &warp, const Instruction &in, LaneMask lanes) {
+    if (in.modes.flag)
+      warp.block->order.fenceProxy(warp.index, lanes);
+  };
+}
+
 static void decodeFence(Statement &s) {
-  if (s.opcode == "fence")
-    s.takeOneOf("sc acq_rel");
-  s.in.modes.releases =
-      s.needOneOf(s.opcode == "fence" ? "cta gpu sys" : "cta gl sys") > 0;
+  if (s.opcode == "fence" && s.take("proxy"))
+    return decodeProxyFence(s);
   s.in.run = [](Warp &warp, const Instruction &in, LaneMask) {
     if (in.modes.releases)
       warp.block->global.noteFence();
   };
+  // A cluster is one block here, within which a barrier does this fence's work.
+  if (s.opcode == "fence" && s.take("mbarrier_init")) {
+    s.needTarget(Target::Sm90);
+    s.needOneOf("release");
+    s.needOneOf("cluster");
+    return;
+  }
+  if (s.opcode == "fence")
+    s.takeOneOf("sc acq_rel");
+  s.in.modes.releases =
+      s.needOneOf(s.opcode == "fence" ? "cta gpu sys" : "cta gl sys") > 0;
 }
 
 bool emu::decodeMemoryOp(Statement &s) {

@@ -53,13 +53,18 @@ static void decodeMove(Statement &s) {
     return;
   }
   s.source(type);
+  s.in.copiesRegister = true;
   s.in.run = lanewise([](const Modes &, Bits a) { return a; });
 }
 
 static void decodeAddressCast(Statement &s) {
-  constexpr Bits windows[] = {0, 0, sharedWindow, sharedWindow, localWindow};
+  constexpr Bits windows[] = {
+      0, 0, sharedWindow, sharedWindow, localWindow, paramWindow, sharedWindow};
   bool toSpace = s.take("to");
-  Bits window = windows[s.needOneOf("global const shared shared::cta local")];
+  Bits window = windows[s.needOneOf(
+      s.hasTarget(Target::Sm90)
+          ? "global const shared shared::cta local param shared::cluster"
+          : "global const shared shared::cta local param")];
   s.takeMainType("u64");
   s.uniformOperands(1);
   s.constant(toSpace ? -window : window);
@@ -111,8 +116,9 @@ static void runCompare(Warp &warp, const Instruction &in, LaneMask lanes) {
 
 static void decodeCompare(Statement &s) {
   Modes &m = s.in.modes;
-  Type type =
-      s.takeMainType("s32 u32 b32 f32 s64 u64 b64 f64 s16 u16 b16 f16 f16x2");
+  Type type = s.takeMainType(
+      concat("s32 u32 b32 f32 s64 u64 b64 f64 s16 u16 b16 f16 f16x2",
+             s.hasTarget(Target::Sm90) ? " bf16 bf16x2" : ""));
   // Each name stands at the position of its outcome set, less one.
   if (type.isFloat())
     m.variant =

@@ -4,9 +4,11 @@
 
 void emu::decode(Statement &statement) {
   // Floats go first, as they share opcodes such as `add` with integers.
+  // Likewise the other users of `cp` go before the plain `cp.async`.
   for (auto family :
-       {decodeMoveOp, decodeConvertOp, decodeMemoryOp, decodeControlOp,
-        decodeMatrixOp, decodeFloatOp, decodeIntegerOp, decodeBitOp})
+       {decodeMoveOp, decodeConvertOp, decodeMbarrierOp, decodeBulkCopyOp,
+        decodeMemoryOp, decodeControlOp, decodeMatrixOp, decodeWarpgroupOp,
+        decodeFloatOp, decodeIntegerOp, decodeBitOp})
     if (family(statement))
       return statement.finish();
   reject("unknown instruction '", statement.opcode, "'");

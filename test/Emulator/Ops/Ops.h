@@ -20,6 +20,9 @@ bool decodeConvertOp(Statement &s);
 bool decodeMemoryOp(Statement &s);
 bool decodeControlOp(Statement &s);
 bool decodeMatrixOp(Statement &s);
+bool decodeMbarrierOp(Statement &s);
+bool decodeBulkCopyOp(Statement &s);
+bool decodeWarpgroupOp(Statement &s);
 
 } // namespace emu
 

@@ -13,8 +13,17 @@
 namespace emu {
 
 constexpr unsigned warpSize = 32;
+/// In warps.
+constexpr unsigned warpgroupSize = 4;
 using LaneMask = uint32_t;
 constexpr LaneMask allLanes = ~LaneMask{0};
+
+/// Calls `visit` with each set bit's position, lowest first.
+template <typename Visit>
+void forEachLane(LaneMask lanes, Visit visit) {
+  for (; lanes; lanes &= lanes - 1)
+    visit(static_cast<unsigned>(std::countr_zero(lanes)));
+}
 
 /// One register across a warp. Immediates and special registers get rows too,
 /// so that a handler sees a single kind of operand.
@@ -34,10 +43,11 @@ enum class Space : uint8_t { Generic, Global, Shared, Local, Param };
 
 /// Shared addresses start here, so that a null pointer is out of bounds.
 constexpr uint32_t sharedBase = 1024;
-/// Where shared and local memory lie among generic addresses: above every host
-/// address and below every device allocation.
+/// Where shared, local and parameter memory lie among generic addresses: above
+/// every host address and below every device allocation.
 constexpr uint64_t sharedWindow = uint64_t{1} << 47;
 constexpr uint64_t localWindow = sharedWindow + (uint64_t{1} << 32);
+constexpr uint64_t paramWindow = localWindow + (uint64_t{1} << 32);
 
 struct Address {
   RowId base = zeroRow;
@@ -89,9 +99,13 @@ struct Instruction {
   Handler run = nullptr;
   /// Destinations and sources, in the order written.
   std::vector<RowId> rows;
+  /// The registers among them that it writes.
+  std::vector<RowId> written;
   /// `zeroRow` when there is no guard.
   RowId guard = zeroRow;
   bool guardNegated = false;
+  /// A `mov` from the second row to the first, and a `wgmma.mma_async`.
+  bool copiesRegister = false, isProduct = false;
   Flow flow = Flow::Plain;
   Space space = Space::Generic;
   /// From `.pragma "used_bytes_mask"`: the bytes of a widened load that matter.
@@ -101,7 +115,7 @@ struct Instruction {
   uint32_t rank = 0;
   uint32_t line = 0;
   Modes modes;
-  std::array<Address, 2> addresses;
+  std::array<Address, 3> addresses;
 };
 
 /// An index into `specialRegisterNames`.
@@ -113,12 +127,16 @@ constexpr std::string_view specialRegisterNames[] = {
     "%laneid",      "%warpid",      "%lanemask_eq", "%lanemask_lt",
     "%lanemask_le", "%lanemask_gt", "%lanemask_ge", "%dynamic_smem_size"};
 
+/// Each has the instructions of those before it. `Sm80` covers all of sm_8x.
+enum class Target : uint8_t { Sm80, Sm90, Sm90a };
+
 struct Kernel {
   struct Parameter {
     uint32_t offset, bytes;
   };
 
   std::string name;
+  Target target = Target::Sm80;
   std::vector<Instruction> code;
   std::vector<Parameter> parameters;
   uint32_t parameterBytes = 0;
@@ -133,8 +151,12 @@ struct Kernel {
   /// The narrowest access that may reach shared memory, at most 4 bytes. Races
   /// are tracked in units of this size.
   uint32_t sharedGranule = 4;
+  /// It has barriers that join only some warps, or uses the async proxy.
+  bool synchronisesInParts = false;
+  /// It has wgmma instructions, so the use of its registers is watched.
+  bool hasProducts = false;
 
-  uint64_t maxThreads = 1024;
+  uint64_t maxThreads = 1024, maxRegisters = 256, minBlocks = 1;
   std::optional<Dim3> requiredBlock;
 };
 

@@ -207,8 +207,10 @@ private:
         kernel.maxThreads = std::min(kernel.maxThreads, volume(parseDim3()));
       else if (lexer.accept(".reqntid"))
         kernel.requiredBlock = parseDim3();
-      else if (lexer.accept(".minnctapersm") || lexer.accept(".maxnreg"))
-        lexer.integer();
+      else if (lexer.accept(".minnctapersm"))
+        kernel.minBlocks = std::clamp<uint64_t>(lexer.integer(), 1, 32);
+      else if (lexer.accept(".maxnreg"))
+        kernel.maxRegisters = std::min(kernel.maxRegisters, lexer.integer());
       else
         return;
     }
@@ -316,19 +318,28 @@ private:
     return operand;
   }
 
+  /// The rest of a list in braces.
+  void parseElements(Operand &operand) {
+    do
+      operand.elements.push_back(parseScalar());
+    while (lexer.accept(","));
+    lexer.expect("}");
+  }
+
   Operand parseOperand() {
     Operand operand;
     if (lexer.accept("[")) {
       operand = {.kind = Operand::Memory, .elements = {parseScalar()}};
-      if (lexer.accept("+") || lexer.peek() == "-")
+      if (lexer.accept("+") || lexer.peek() == "-") {
         operand.value = lexer.integer();
+      } else if (lexer.accept(",")) {
+        lexer.expect("{");
+        parseElements(operand);
+      }
       lexer.expect("]");
     } else if (lexer.accept("{")) {
       operand.kind = Operand::Vector;
-      do
-        operand.elements.push_back(parseScalar());
-      while (lexer.accept(","));
-      lexer.expect("}");
+      parseElements(operand);
     } else {
       operand = parseScalar();
       if (lexer.accept("|"))
@@ -375,7 +386,7 @@ private:
   uint16_t usedBytes = 0xFFFF;
 };
 
-void parseHeader(Lexer &lexer, unsigned capability) {
+Target parseHeader(Lexer &lexer, unsigned capability) {
   lexer.expect(".version");
   std::string_view spelling = lexer.next();
   size_t dot = spelling.find('.');
@@ -386,15 +397,23 @@ void parseHeader(Lexer &lexer, unsigned capability) {
          " is newer than 9.0");
   lexer.expect(".target");
   std::string_view target = lexer.next();
-  if (findWord("sm_80 sm_86 sm_87 sm_89", target) < 0 || version < 70)
-    reject("expected a target from sm_80 to sm_89 and PTX 7.0 or later, found ",
+  auto family = static_cast<Target>(findWord("sm_90 sm_90a", target) + 1);
+  if (family == Target::Sm80
+          ? findWord("sm_80 sm_86 sm_87 sm_89", target) < 0 || version < 70
+          : version < 80)
+    reject("expected a target from sm_80 to sm_89 and PTX 7.0 or later, or "
+           "sm_90 or sm_90a and PTX 8.0 or later, found ",
            target, " and ", spelling);
-  if (parseDigits(target.substr(3), 10) > capability)
+  if (parseDigits(target.substr(3, 2), 10) > capability)
     reject("target ", target, " is newer than the device, sm_", capability);
+  if (family == Target::Sm90a && capability != 90)
+    reject("target sm_90a runs only on sm_90, but the device is sm_",
+           capability);
   if (lexer.accept(","))
     lexer.expect("debug");
   lexer.expect(".address_size");
   lexer.expect("64");
+  return family;
 }
 
 std::vector<uint8_t> parseInitialiser(Lexer &lexer, const Variable &variable) {
@@ -426,7 +445,7 @@ std::vector<Kernel> emu::parseModule(std::string_view text, unsigned capability,
   std::vector<Kernel> kernels;
   std::string context;
   try {
-    parseHeader(lexer, capability);
+    Target target = parseHeader(lexer, capability);
     while (!lexer.peek().empty()) {
       std::string_view word = lexer.next();
       bool external = word == ".extern";
@@ -435,6 +454,7 @@ std::vector<Kernel> emu::parseModule(std::string_view text, unsigned capability,
       if (word == ".entry") {
         Kernel &kernel = kernels.emplace_back();
         kernel.name = lexer.next();
+        kernel.target = target;
         context = concat("kernel ", kernel.name, ", ");
         KernelParser(lexer, module, kernel).parse();
         context.clear();

@@ -43,6 +43,11 @@ void Statement::require(bool condition, std::string_view expectation) const {
     reject("'", spelling, "': expected ", expectation);
 }
 
+void Statement::needTarget(Target target) const {
+  require(hasTarget(target),
+          target == Target::Sm90 ? "target sm_90 or sm_90a" : "target sm_90a");
+}
+
 void Statement::finish() const {
   if (!modifiers.empty())
     reject("'", spelling, "': unknown modifier '.", modifiers[0], "'");
@@ -120,6 +125,7 @@ void Statement::addDest(const Operand &operand, Type type, Width width) {
           "a declared register as destination");
   checkWidth(operand, type, width);
   in.rows.push_back(operand.row);
+  in.written.push_back(operand.row);
 }
 
 void Statement::addSource(const Operand &operand, Type type, Width width) {
@@ -211,7 +217,21 @@ Bits Statement::immediate() {
 
 Address Statement::address(Space space) {
   const Operand &memory = next();
-  require(memory.kind == Operand::Memory, "an address in brackets");
+  require(memory.kind == Operand::Memory && memory.elements.size() == 1,
+          "an address in brackets");
+  return addressOf(memory, space);
+}
+
+Address Statement::tensorAddress(size_t rank) {
+  const Operand &memory = next();
+  require(memory.kind == Operand::Memory && memory.elements.size() == rank + 1,
+          concat("a tensor map and ", rank, " coordinates in brackets"));
+  for (size_t axis = 1; axis <= rank; ++axis)
+    addSource(memory.elements[axis], b32Type, Width::Exact);
+  return addressOf(memory, Space::Generic);
+}
+
+Address Statement::addressOf(const Operand &memory, Space space) const {
   const Operand &base = memory.elements[0];
   if (base.kind == Operand::Register) {
     bool wide = space == Space::Global || space == Space::Generic;

@@ -22,7 +22,7 @@ struct Operand {
     /// The address of a variable in `space`: `row` plus `value`.
     Variable,
     Label,
-    /// `[elements[0] + value]`
+    /// `[elements[0] + value]`, or `[elements[0], {x, y}]`
     Memory,
     /// `{a, b}`
     Vector,
@@ -97,15 +97,24 @@ public:
   void constant(Bits value) { in.rows.push_back(constants.rowOf(value)); }
   Bits immediate();
   Address address(Space space);
+  /// `[map, {x, y}]`; appends the rows of the coordinates.
+  Address tensorAddress(size_t rank);
   void branchTarget();
 
   /// Records that the instruction accesses `in.space` in units of `bytes`.
   void noteAccess(unsigned bytes);
+  void notePartialSynchronisation() { kernel.synchronisesInParts = true; }
+  void noteProducts() {
+    kernel.hasProducts = kernel.synchronisesInParts = true;
+  }
+  bool hasTarget(Target target) const { return kernel.target >= target; }
+  void needTarget(Target target) const;
   void require(bool condition, std::string_view expectation) const;
   void finish() const;
 
 private:
   const Operand &next();
+  Address addressOf(const Operand &memory, Space space) const;
   void addDest(const Operand &operand, Type type, Width width);
   void addSource(const Operand &operand, Type type, Width width);
   void checkWidth(const Operand &operand, Type type, Width width) const;

@@ -11,7 +11,7 @@ using namespace emu;
 std::optional<Type> Type::parse(std::string_view name) {
   static constexpr std::pair<std::string_view, Type> types[] = {
       {"b32", b32Type},
-      {"b64", {Untyped, 64}},
+      {"b64", b64Type},
       {"b16", {Untyped, 16}},
       {"b8", {Untyped, 8}},
       {"s32", {Signed, 32}},

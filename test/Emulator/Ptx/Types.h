@@ -49,6 +49,7 @@ struct Type {
 
 constexpr Type predType{Type::Predicate, 1};
 constexpr Type b32Type{Type::Untyped, 32};
+constexpr Type b64Type{Type::Untyped, 64};
 constexpr Type f32Type{Type::Float, 32};
 
 inline float asFloat(Bits bits) {

@@ -2,11 +2,16 @@ find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
 
 add_executable(emulator-tests
+  BulkCopyTest.cpp
   CounterTest.cpp
   DriverTest.cpp
   FaultTest.cpp
   Harness.cpp
-  InstructionTest.cpp)
+  HopperTest.cpp
+  InstructionTest.cpp
+  MbarrierTest.cpp
+  PipelineTest.cpp
+  WgmmaTest.cpp)
 target_link_libraries(emulator-tests PRIVATE cuda-emulator GTest::gtest_main Threads::Threads)
 # Optimising the tests would take longer than running them.
 target_compile_options(emulator-tests PRIVATE -O0 -ffp-contract=off)

@@ -233,6 +233,19 @@ TEST_F(Fault, ArriveOrdersOnlyWhatCameBefore) {
       fails(run(start + arrive + write + read, twoWarps), failed, "race"));
 }
 
+TEST_F(Fault, ReadersMayArriveOneAfterAnother) {
+  auto overwrite = [&](const std::string &late) {
+    return run("st.shared.b32 [%s], 0; bar.sync 0; setp.lt.u32 %p0, %t, 64;"
+               "setp.lt.u32 %p1, %t, 32; @!%p0 bra writer;"
+               "ld.shared.b32 %r0, [%s]; bar.arrive 1, 96;" +
+                   late + "ret; writer: bar.sync 1, 96; st.shared.b32 [%s], 1;",
+               {.threads = 96});
+  };
+  EXPECT_TRUE(passes(overwrite("")));
+  EXPECT_TRUE(fails(overwrite("@%p1 ld.shared.b32 %r0, [%s];"), failed,
+                    "thread 0 read there"));
+}
+
 TEST_F(Fault, ConflictsBetweenBlocks) {
   std::string first = "setp.eq.u32 %p0, %b, 0;";
   EXPECT_TRUE(fails(run("st.global.b32 [%outT], %b;", twoBlocks), failed,

@@ -4,6 +4,7 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <fstream>
 #include <numeric>
 
@@ -24,11 +25,16 @@ testing::AssertionResult fails(const Outcome &outcome, CUresult status,
          << "status " << outcome.status << ": " << outcome.message;
 }
 
-std::string moduleAround(const std::string &body) {
-  return ".version 8.3 .target sm_80 .address_size 64 "
+std::string moduleAround(const std::string &body, const std::string &target) {
+  bool hasMap = target.starts_with("sm_9");
+  return ".version 8.3 .target " + target +
+         " .address_size 64 "
          ".extern .shared .align 16 .b8 dynamic[]; "
          ".const .align 4 .u32 table[4] = {5, 6, 7}; "
-         ".visible .entry test(.param .u64 in, .param .u64 out) { "
+         ".visible .entry test(.param .u64 in, .param .u64 out" +
+         (hasMap ? ", .param .align 64 .b8 map[128]) { .reg .b64 %map; "
+                   "cvta.param.u64 %map, map; "
+                 : ") { ") +
          ".reg .pred %p<8>; .reg .b16 %h<8>; .reg .b32 %r<32>, %t, %b, %s, "
          "%sT; "
          ".reg .b64 %d<8>, %in, %out, %inT, %outT; "
@@ -73,7 +79,7 @@ Outcome Harness::load(const std::string &text) {
 }
 
 Outcome Harness::launch(Shape shape, CUstream stream) {
-  void *parameters[] = {&in, &out};
+  void *parameters[] = {&in, &out, &map};
   CaptureStderr();
   CUresult status =
       cuLaunchKernel(function, shape.blocks, 1, 1, shape.threads, 1, 1,
@@ -108,4 +114,32 @@ std::string Harness::counters() {
 uint64_t Harness::counter(const std::string &name) {
   std::string text = counters(), key = '"' + name + "\": ";
   return std::stoull(text.substr(text.find(key)).substr(key.size()));
+}
+
+void HopperHarness::SetUp() {
+  setenv("MOD_EMULATOR_SM", "90", 1);
+  target = "sm_90a";
+  Harness::SetUp();
+}
+
+Outcome HopperHarness::encode(const Tensor &tensor) {
+  std::vector<cuuint32_t> steps(tensor.sizes.size(), tensor.elementStride);
+  CaptureStderr();
+  CUresult status = cuTensorMapEncodeTiled(
+      &map, tensor.type, tensor.sizes.size(),
+      std::bit_cast<void *>(tensor.base), tensor.sizes.data(),
+      tensor.strides.data(), tensor.box.data(), steps.data(), tensor.interleave,
+      tensor.swizzle, tensor.promotion, tensor.fill);
+  return {status, GetCapturedStderr()};
+}
+
+Outcome HopperHarness::resume(const std::string &body, Shape shape) {
+  Outcome loaded = check(body);
+  return loaded.status == CUDA_SUCCESS ? launch(shape) : loaded;
+}
+
+std::string waitFor(const std::string &mbarrier, const std::string &parity) {
+  return "{ .reg .pred %done; poll: mbarrier.try_wait.parity.shared.b64 %done, "
+         "[" +
+         mbarrier + "], " + parity + "; @!%done bra.uni poll; }";
 }

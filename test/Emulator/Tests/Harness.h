@@ -15,6 +15,19 @@ struct Shape {
   unsigned blocks = 1, threads = 32, sharedBytes = 0;
 };
 
+/// The arguments of cuTensorMapEncodeTiled. The rank is that of `sizes`.
+struct Tensor {
+  CUdeviceptr base = 0;
+  std::vector<cuuint64_t> sizes, strides;
+  std::vector<cuuint32_t> box;
+  CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
+  CUtensorMapFloatOOBfill fill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+  CUtensorMapInterleave interleave = CU_TENSOR_MAP_INTERLEAVE_NONE;
+  CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  cuuint32_t elementStride = 1;
+};
+
 /// A status, and what the emulator printed along with it.
 struct Outcome {
   CUresult status;
@@ -32,7 +45,10 @@ testing::AssertionResult fails(const Outcome &outcome, CUresult status,
 ///   %inT, %outT    the same, plus 4 * %t
 ///   %s, %sT        4,096 bytes of shared memory, and the same plus 4 * %t
 ///   %p<8>, %h<8>, %r<32>, %d<8>    registers of 1, 16, 32 and 64 bits
-std::string moduleAround(const std::string &body);
+///
+/// From sm_90 on, %map is the generic address of a third parameter, `map`.
+std::string moduleAround(const std::string &body,
+                         const std::string &target = "sm_80");
 
 class Harness : public testing::Test {
 protected:
@@ -48,7 +64,9 @@ protected:
   Outcome launch(Shape shape = {}, CUstream stream = nullptr);
   /// Resets, loads and launches.
   Outcome run(const std::string &body, Shape shape = {});
-  Outcome check(const std::string &body) { return load(moduleAround(body)); }
+  Outcome check(const std::string &body) {
+    return load(moduleAround(body, target));
+  }
 
   std::vector<uint32_t> output(size_t count) const;
   /// The counters' file, and one number from it.
@@ -59,6 +77,32 @@ protected:
   CUmodule module = nullptr;
   CUfunction function = nullptr;
   CUdeviceptr in = 0, out = 0;
+  std::string target = "sm_80";
+  CUtensorMap map = {};
 };
+
+/// The same on an sm_90 device, with kernels for sm_90a.
+class HopperHarness : public Harness {
+protected:
+  void SetUp() override;
+
+  /// Resets, and then replaces `in` by these values and `out` by this many
+  /// uninitialised bytes.
+  template <typename T>
+  void resetTo(const std::vector<T> &values, size_t outBytes) {
+    reset();
+    size_t bytes = values.size() * sizeof(T);
+    ASSERT_EQ(cuMemAlloc_v2(&in, bytes), CUDA_SUCCESS);
+    ASSERT_EQ(cuMemAlloc_v2(&out, outBytes), CUDA_SUCCESS);
+    ASSERT_EQ(cuMemcpyHtoD_v2(in, values.data(), bytes), CUDA_SUCCESS);
+  }
+  /// Sets `map`.
+  Outcome encode(const Tensor &tensor);
+  /// Loads and launches, with no reset.
+  Outcome resume(const std::string &body, Shape shape = {});
+};
+
+/// PTX that polls the mbarrier until the phase of that parity is complete.
+std::string waitFor(const std::string &mbarrier, const std::string &parity);
 
 #endif // MOD_EMULATOR_TESTS_HARNESS_H
