@@ -26,13 +26,16 @@ from triton.compiler import ASTSource
 
 
 @triton.jit
-def matmul(a: tl.tensor, b: tl.tensor, c: tl.tensor, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr) -> None:
+def matmul(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, N: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, FLIP: tl.constexpr
+) -> None:
+    """With FLIP, `a` is stored transposed, as K x N."""
     rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     total = tl.zeros((TILE, TILE), tl.float32)
     for start in range(0, K, 32):
         depth = start + tl.arange(0, 32)
-        left = tl.load(a + rows * K + depth[None, :])
+        left = tl.load(a + (rows + depth[None, :] * N if FLIP else rows * K + depth[None, :]))
         right = tl.load(b + depth[:, None] * N + columns)
         total = tl.dot(left, right, total)
     tl.store(c + rows * N + columns, total)
@@ -66,13 +69,15 @@ class Buffer:
         return 8 * self.values.itemsize
 
 
-def write_case(folder: Path, kernel: Any, grid: list[int], buffers: Mapping[str, Buffer], **constants: int) -> None:
+def write_case(
+    folder: Path, kernel: Any, grid: list[int], buffers: Mapping[str, Buffer], sm: int = 80, **constants: int
+) -> None:
     signature = {name: f"*fp{buffer.bits}" for name, buffer in buffers.items()}
     signature |= dict.fromkeys(constants, "constexpr")
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(buffers))}
     compiled = triton.compile(
         ASTSource(kernel, signature, constants, aligned),
-        target=GPUTarget("cuda", 80, 32),
+        target=GPUTarget("cuda", sm, 32),
         options={"num_warps": 4, "num_stages": 3, "ptx_version": 80},
     )
     ptx: str = compiled.asm["ptx"]
@@ -81,7 +86,7 @@ def write_case(folder: Path, kernel: Any, grid: list[int], buffers: Mapping[str,
     folder.mkdir(parents=True, exist_ok=True)
     launch = {
         "entry": compiled.metadata.name,
-        "target": "sm_80",
+        "target": "sm_90a" if sm == 90 else f"sm_{sm}",
         "producer": f"triton {triton.__version__}",
         "grid": grid,
         "block": [128, 1, 1],
@@ -93,13 +98,13 @@ def write_case(folder: Path, kernel: Any, grid: list[int], buffers: Mapping[str,
     (folder / "launch.json").write_text(json.dumps(launch, indent=2) + "\n")
 
 
-def write_matmul(folder: Path, rng: np.random.Generator) -> None:
-    m, n, k, tile = 128, 128, 160, 64
+def write_matmul(folder: Path, rng: np.random.Generator, sm: int = 80, tile: int = 64, flip: bool = False) -> None:
+    m, n, k = 128, 128, 160
     a = rng.standard_normal((m, k)).astype(np.float16)
     b = rng.standard_normal((k, n)).astype(np.float16)
     c = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32)
-    buffers = {"a": Buffer(a), "b": Buffer(b), "c": Buffer(c, atol=3e-4)}
-    write_case(folder, matmul, [m // tile, n // tile, 1], buffers, N=n, K=k, TILE=tile)
+    buffers = {"a": Buffer(a.T.copy() if flip else a), "b": Buffer(b), "c": Buffer(c, atol=3e-4)}
+    write_case(folder, matmul, [m // tile, n // tile, 1], buffers, sm, N=n, K=k, TILE=tile, FLIP=flip)
 
 
 def write_arithmetic(folder: Path, rng: np.random.Generator) -> None:
@@ -130,6 +135,7 @@ def main() -> None:
         os.environ |= {"TRITON_CACHE_DIR": cache, "TRITON_DISABLE_LINE_INFO": "1"}
         write_matmul(out / "triton_sm80_matmul_f16", rng)
         write_arithmetic(out / "triton_sm80_arithmetic_f16", rng)
+        write_matmul(out / "triton_sm90_matmul_f16_transposed", rng, sm=90, tile=128, flip=True)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ import json
 import re
 import sys
 import time
-from collections.abc import Mapping
-from ctypes import byref, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from collections.abc import Iterator, Mapping
+from ctypes import byref, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,9 @@ Json = Mapping[str, Any]
 
 STORAGE = {"bf16": np.uint16, "f16": np.float16, "f32": np.float32, "i32": np.int32}
 SCALARS = {"i32": c_int32, "i64": c_int64, "f32": c_float}
+TENSOR_MAP_TYPES = {"i32": 3, "f16": 6, "f32": 7, "bf16": 9}
+TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+TENSOR_MAP_BYTES = 128
 COMPUTE_CAPABILITY_MAJOR = 75
 COMPUTE_CAPABILITY_MINOR = 76
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -95,7 +98,21 @@ def download(driver: Driver, address: c_uint64, buffer: Json) -> Array:
     return host
 
 
-def argument(arg: Json, addresses: Mapping[str, c_uint64]) -> Any:
+def tensor_map(driver: Driver, arg: Json, address: c_uint64) -> Any:
+    storage = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+    padding = -ctypes.addressof(storage) % TENSOR_MAP_BYTES
+    result = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(storage, padding)
+    rank = len(arg["global_dims"])
+    tensor = [(c_uint64 * rank)(*arg[key]) for key in ("global_dims", "global_strides_bytes")]
+    box = [(c_uint32 * rank)(*arg[key]) for key in ("box_dims", "element_strides")]
+    dtype, swizzle = TENSOR_MAP_TYPES[arg["dtype"]], TENSOR_MAP_SWIZZLES[arg["swizzle_bytes"]]
+    driver.call("cuTensorMapEncodeTiled", result, dtype, rank, address, *tensor, *box, 0, swizzle, 0, 0)
+    return result
+
+
+def argument(driver: Driver, arg: Json, addresses: Mapping[str, c_uint64]) -> Any:
+    if arg["kind"] == "tensor_map":
+        return tensor_map(driver, arg, addresses[arg["buffer"]])
     if arg["kind"] == "buffer":
         return addresses[arg["buffer"]]
     if arg["kind"] == "null":
@@ -122,16 +139,16 @@ def compare(name: str, got: Array, expected: Array, buffer: Json) -> None:
         )
 
 
-def replay(driver: Driver, folder: Path, launch: Json) -> None:
+def replay(driver: Driver, folder: Path, launch: Json, ptx: bytes) -> None:
     module, function = c_void_p(), c_void_p()
-    driver.call("cuModuleLoadData", byref(module), (folder / "kernel.ptx").read_bytes())
+    driver.call("cuModuleLoadData", byref(module), ptx)
     driver.call("cuModuleGetFunction", byref(function), module, launch["entry"].encode())
     shared = launch["dynamic_shared_bytes"]
     driver.call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
 
     buffers = launch["buffers"]
     addresses = {name: upload(driver, folder, buffer) for name, buffer in buffers.items()}
-    values = [argument(arg, addresses) for arg in launch["args"]]
+    values = [argument(driver, arg, addresses) for arg in launch["args"]]
     pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
     sizes = (*launch["grid"], *launch["block"], shared)
     driver.call("cuLaunchKernel", function, *sizes, None, pointers, None)
@@ -143,11 +160,34 @@ def replay(driver: Driver, folder: Path, launch: Json) -> None:
             compare(name, got, np.load(folder / buffer["expected"]), buffer)
 
 
+def delete_each(driver: Driver, folder: Path, launch: Json, prefix: str) -> Iterator[bool]:
+    """Whether the case fails without each instruction that starts with `prefix`.
+
+    A poll of an mbarrier is deleted by making it succeed at once.
+    """
+    ptx = (folder / "kernel.ptx").read_text()
+    for match in re.finditer(rf"^[ \t]*(?:@\S+\s+)?{re.escape(prefix)}[^;]*;", ptx, re.MULTILINE):
+        poll = re.search(r"mbarrier\.\w+_wait\S*\s+([^,]+),", match[0])
+        rest = f"mov.pred {poll[1]}, 1;" if poll else ""
+        try:
+            with driver:
+                replay(driver, folder, launch, (ptx[: match.start()] + rest + ptx[match.end() :]).encode())
+        except CaseError:
+            yield True
+        else:
+            line = ptx.count("\n", 0, match.start()) + 1
+            print(f"missed {folder.name}: {prefix} at line {line}")
+            yield False
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description="Replay calibration cases on a CUDA driver.")
     parser.add_argument("cases", type=Path, help="folder with one subfolder per case")
     parser.add_argument("--libcuda", default="libcuda.so.1", help="default: the system's driver")
     parser.add_argument("--only", default="", help="keep the cases whose name contains this")
+    parser.add_argument(
+        "--delete", action="append", default=[], metavar="PREFIX", help="also replay without each such instruction"
+    )
     options = parser.parse_args()
     try:
         driver = Driver(options.libcuda)
@@ -156,6 +196,7 @@ def main() -> int:
         return 1
 
     passed = failed = skipped = 0
+    caught: dict[str, list[bool]] = {prefix: [] for prefix in options.delete}
     for path in sorted(options.cases.glob("*/launch.json")):
         name, launch = path.parent.name, json.loads(path.read_text())
         if options.only not in name:
@@ -167,13 +208,17 @@ def main() -> int:
         start = time.perf_counter()
         try:
             with driver:
-                replay(driver, path.parent, launch)
+                replay(driver, path.parent, launch, path.with_name("kernel.ptx").read_bytes())
         except CaseError as error:
             failed += 1
             print(f"FAIL {name}: {error}")
         else:
             passed += 1
             print(f"pass {name} ({time.perf_counter() - start:.2f} s)")
+            for prefix, results in caught.items():
+                results.extend(delete_each(driver, path.parent, launch, prefix))
+    for prefix, results in caught.items():
+        print(f"{prefix}: {sum(results)} of {len(results)} deletions caught")
     print(f"{driver.name}: {passed} passed, {failed} failed, {skipped} skipped")
     return 0 if passed and not failed else 1
 

@@ -33,6 +33,34 @@ ADD = """
 }
 """
 
+ADD_THROUGH_MAP = """
+.version 8.0
+.target sm_90a
+.address_size 64
+.visible .entry add(.param .align 64 .b8 map[128], .param .f32 addend) {
+  .reg .b32 %r<3>;
+  .reg .b64 %rd;
+  .reg .pred %p;
+  .shared .align 128 .f32 values[8];
+  ld.param.f32 %r0, [addend];
+  mov.u32 %r1, %tid.x;
+  setp.eq.u32 %p, %r1, 0;
+  cvt.rn.f32.u32 %r2, %r1;
+  add.f32 %r2, %r2, %r0;
+  mov.u32 %r0, values;
+  mad.lo.u32 %r1, %r1, 4, %r0;
+  st.shared.f32 [%r1], %r2;
+  fence.proxy.async;
+  bar.sync 0;
+  cvta.param.u64 %rd, map;
+  @%p cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%rd, {0}], [values];
+  cp.async.bulk.commit_group;
+  cp.async.bulk.wait_group 0;
+  bar.sync 0;
+  ret;
+}
+"""
+
 
 def write_case(folder: Path, addend: float = 0.5, threads: int = 8, target: str = "sm_80") -> None:
     folder.mkdir()
@@ -53,8 +81,8 @@ def write_case(folder: Path, addend: float = 0.5, threads: int = 8, target: str 
     (folder / "launch.json").write_text(json.dumps(launch))
 
 
-def replay(cases: Path, **environment: str) -> subprocess.CompletedProcess[str]:
-    command = [sys.executable, str(HERE / "replay.py"), str(cases), f"--libcuda={LIBRARY}"]
+def replay(cases: Path, *options: str, **environment: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, str(HERE / "replay.py"), str(cases), f"--libcuda={LIBRARY}", *options]
     return subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | environment)
 
 
@@ -69,6 +97,21 @@ def test_reports_each_case(tmp_path: Path) -> None:
     assert "FAIL faulty: cuLaunchKernel: CUDA_ERROR_ILLEGAL_ADDRESS" in result.stdout
     assert "FAIL wrong: 8 of 8 values" in result.stdout
     assert "1 passed, 3 failed, 1 skipped" in result.stdout
+
+
+def test_tensor_maps_and_deletions(tmp_path: Path) -> None:
+    case = tmp_path / "map"
+    write_case(case, target="sm_90a")
+    launch = json.loads((case / "launch.json").read_text())
+    launch["args"][0] |= {"kind": "tensor_map", "dtype": "f32", "swizzle_bytes": 0}
+    launch["args"][0] |= {"global_dims": [8], "global_strides_bytes": [], "box_dims": [8], "element_strides": [1]}
+    (case / "launch.json").write_text(json.dumps(launch))
+    (case / "kernel.ptx").write_text(ADD_THROUGH_MAP)
+    result = replay(tmp_path, "--delete=bar.sync", "--delete=fence", MOD_EMULATOR_SM="90")
+    assert "1 passed, 0 failed" in result.stdout, result.stdout + result.stderr
+    assert "missed map: bar.sync at line 24" in result.stdout
+    assert "bar.sync: 1 of 2 deletions caught" in result.stdout
+    assert "fence: 1 of 1 deletions caught" in result.stdout
 
 
 def test_no_cases_is_a_failure(tmp_path: Path) -> None:
@@ -88,5 +131,6 @@ def test_counters_are_json(tmp_path: Path) -> None:
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_f16_cases(tmp_path: Path) -> None:
     subprocess.run([sys.executable, HERE / "make_f16_cases.py", tmp_path], check=True)
-    result = replay(tmp_path)
-    assert "2 passed, 0 failed" in result.stdout, result.stdout + result.stderr
+    result = replay(tmp_path, MOD_EMULATOR_SM="90")
+    assert "3 passed, 0 failed" in result.stdout, result.stdout + result.stderr
+    assert "wgmma" in (tmp_path / "triton_sm90_matmul_f16_transposed/kernel.ptx").read_text()
