@@ -87,13 +87,16 @@ static Value importIsInf(Node &n) {
 /// Whether the node trains is left to training itself, which then finds the
 /// ratio in a model that was saved for inference too.
 static Results importDropout(Node &n) {
-  n.find<int64_t>("seed");
+  bool isSeeded = n.find<int64_t>("seed").has_value();
   Value x = n.input(0), kept = n.scalar(Dim(1), n.builder.getI1Type());
   std::optional<double> ratio =
       n.optional(1) ? getSplat(n.input(1)) : n.getFloat("ratio", 0.5);
   bool isUsable = ratio && 0 <= *ratio && *ratio < 1;
   require(isUsable || !n.optional(2) || getSplat(n.input(2)) == 0,
           "expected a constant ratio in [0, 1) in training mode");
+  require(!isSeeded || ratio == 0 || !n.optional(2) ||
+              getSplat(n.input(2)) == 0,
+          "a seed in training mode is not supported");
   if (isUsable && *ratio > 0)
     x = n.map(Fn::Dropout, {x, *ratio});
   return {x, n.broadcast(kept, getShape(x))};

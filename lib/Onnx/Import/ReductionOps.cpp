@@ -26,6 +26,8 @@ static Value reduceAxes(Node &n, function_ref<Value(Value, int64_t)> reduce) {
     if (!drops || keep)
       shape.push_back(drops ? 1 : getDim(x, axis));
   }
+  require(isFloat(x) || product(getShape(x)) != 0 || product(shape) == 0,
+          "reducing no integers or booleans at all is not supported");
   if (reduced.size() == 1)
     return n.reshape(reduce(x, reduced[0]), shape);
   int64_t last = int64_t(order.size());
