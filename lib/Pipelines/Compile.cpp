@@ -27,16 +27,16 @@ static Precision getOwnPrecision(mlir::ModuleOp module) {
 
 std::unique_ptr<Backend> mod::createBackend(mlir::ModuleOp module,
                                             const CompileOptions &options) {
-  if (options.target == "sm_80") {
+  if (options.target == "sm_80" || options.target == "sm_90a") {
     require(options.cpu == "native", "option '--cpu' needs --target=cpu");
     require(options.precision != Precision::Int8,
             "option '--precision': int8 needs --target=cpu");
     return createGpuBackend(
-        options.precision.value_or(getOwnPrecision(module)));
+        options.target, options.precision.value_or(getOwnPrecision(module)));
   }
   require(options.target == "cpu",
-          "option '--target': expected cpu or sm_80, got '", options.target,
-          "'");
+          "option '--target': expected cpu or sm_80 or sm_90a, got '",
+          options.target, "'");
   require(
       options.precision != Precision::TF32 &&
           options.precision != Precision::F16,
@@ -131,7 +131,7 @@ static void runStages(Workbench &bench, mlir::ModuleOp module,
   };
   std::unique_ptr<Backend> backend = createBackend(module, options);
   require(options.stage != Stage::Ptx || backend->isGpu(),
-          "option '--emit': ptx needs --target=sm_80");
+          "option '--emit': ptx needs --target=sm_80 or sm_90a");
   if (stopsAt(Stage::NN, module))
     return;
   if (options.stage == Stage::Library)

@@ -42,8 +42,8 @@ int mod::runTool(int argc, char **argv, StringRef overview,
 }
 
 TargetFlags::TargetFlags(cl::OptionCategory &category)
-    : target("target", cl::desc("cpu (the default) or sm_80"), cl::init("cpu"),
-             cl::cat(category)),
+    : target("target", cl::desc("cpu (the default), sm_80 or sm_90a"),
+             cl::init("cpu"), cl::cat(category)),
       cpu("cpu",
           cl::desc("native (the default), avx2, avx512, or a processor such as "
                    "znver4"),

@@ -37,8 +37,10 @@ static std::string packFloats(kernel::PackOp op, const Matrix &matrix,
   std::string panel(llvm::alignTo(depth, op.getPanel()[0]) * width * bytes, 0);
   for (int64_t k = 0; k < depth; ++k) {
     char *row = &panel[(k / word * word * width + k % word) * bytes];
+    size_t swizzle = op.getSwizzled() ? k % 8 * 16 : 0;
     for (int64_t n = 0; n < count; ++n)
-      storeFloat(type, row + n * word * bytes, matrix.getFloat(k, first + n));
+      storeFloat(type, row + (n * word * bytes ^ swizzle),
+                 matrix.getFloat(k, first + n));
   }
   return panel;
 }

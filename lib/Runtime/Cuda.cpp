@@ -122,9 +122,11 @@ void Gpu::checkCapability() const {
       context.getAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   int minor =
       context.getAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  if (10 * major + minor < std::stoi(program.target.substr(3)))
+  int found = 10 * major + minor, needed = std::stoi(program.target.substr(3));
+  bool isExact = program.target.ends_with('a');
+  if (isExact ? found != needed : found < needed)
     fail(MOD_UNSUPPORTED_DEVICE, "the library needs ", program.target,
-         " or later, but the GPU is sm_", major, minor);
+         isExact ? "" : " or later", ", but the GPU is sm_", major, minor);
 }
 
 void Gpu::loadKernels() {
@@ -301,20 +303,23 @@ void GpuExecutor::launch(const Launch &launch, const Run &run,
   auto get = [&](GpuKernel::Geometry part) {
     return run.sizes[launch.geometry[variant * GpuKernel::GeometrySize + part]];
   };
-  if (get(GpuKernel::Blocks) > INT32_MAX)
+  int64_t blocks = get(GpuKernel::Blocks);
+  if (blocks > INT32_MAX)
     fail(MOD_INVALID_ARGUMENT, "the inputs are too large: node '", launch.label,
-         "' would take ", get(GpuKernel::Blocks), " blocks");
-  if (get(GpuKernel::Blocks) <= 0)
+         "' would take ", blocks, " blocks");
+  if (blocks <= 0)
     return;
+  if (int64_t resident = get(GpuKernel::Resident))
+    blocks = std::min(blocks, resident * gpu.multiprocessors);
   arguments.clear();
   for (const Argument &argument : launch.arguments)
     arguments.push_back(resolve(argument, run));
   pointers.clear();
   for (int64_t &argument : arguments)
     pointers.push_back(&argument);
-  driver.launch(gpu.functions[launch.kernel][variant], get(GpuKernel::Blocks),
-                1, 1, get(GpuKernel::Threads), 1, 1,
-                get(GpuKernel::SharedBytes), queue, pointers.data(), nullptr);
+  driver.launch(gpu.functions[launch.kernel][variant], blocks, 1, 1,
+                get(GpuKernel::Threads), 1, 1, get(GpuKernel::SharedBytes),
+                queue, pointers.data(), nullptr);
 }
 
 void GpuExecutor::launchAll(const Run &run, CUstream_st *queue) {

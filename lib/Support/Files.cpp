@@ -65,3 +65,24 @@ void OutputFiles::commit() {
     file.temporary.clear();
   }
 }
+
+TemporaryFolder::TemporaryFolder() {
+  std::error_code error = fs::createUniqueDirectory("mod-mlir", folder);
+  require(!error, "cannot create a temporary folder: ", error.message());
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::ignore = fs::remove_directories(folder);
+}
+
+std::string TemporaryFolder::getPath(llvm::StringRef name) const {
+  return toText(folder, "/", name);
+}
+
+std::string TemporaryFolder::write(llvm::StringRef name,
+                                   llvm::StringRef contents) const {
+  OutputFiles files;
+  files.open(getPath(name)) << contents;
+  files.commit();
+  return getPath(name);
+}

@@ -1,4 +1,4 @@
-"""Compiling for sm_80, and running on the emulator."""
+"""Compiling for the emulator's GPU, and running on it."""
 
 import json
 import os
@@ -40,7 +40,8 @@ class Library:
     def __init__(self, source, precision="f32", *flags):
         self.path = source.with_name(f"{source.stem}-{precision}.so")
         flags += (f"--precision={precision}",) if precision else ()
-        run_tool("mod-compile", source, "--target=sm_80", *flags, "-o", self.path)
+        target = "sm_90a" if os.environ.get("MOD_EMULATOR_SM") == "90" else "sm_80"
+        run_tool("mod-compile", source, f"--target={target}", *flags, "-o", self.path)
         self.models, self.record = {}, None
 
     def load(self, tiling=""):

@@ -20,7 +20,7 @@ class Backend {
 public:
   virtual ~Backend() = default;
 
-  /// What the runtime must find: avx2, avx512 or sm_80.
+  /// What the runtime must find: avx2, avx512, sm_80 or sm_90a.
   virtual std::string getTarget() const = 0;
   /// And the further instructions, by LLVM's names, that `code` has.
   virtual std::vector<std::string>
@@ -60,8 +60,9 @@ inline std::string getCountFunctionName(StringRef name) {
 std::unique_ptr<Backend> createCpuBackend(StringRef cpu,
                                           std::optional<Precision> precision);
 
-/// For sm_80.
-std::unique_ptr<Backend> createGpuBackend(Precision precision);
+/// `architecture` is sm_80 or sm_90a.
+std::unique_ptr<Backend> createGpuBackend(StringRef architecture,
+                                          Precision precision);
 /// What a driver should try to load: a cubin if ptxas is found, and then `ptx`.
 std::vector<std::string> buildGpuImages(StringRef ptx, StringRef target);
 

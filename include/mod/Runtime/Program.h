@@ -146,7 +146,15 @@ struct CpuKernel {
 /// give the same results. Every argument is a 64-bit size or address.
 struct GpuKernel {
   /// A launch's geometry has these for each variant. Only the first may vary.
-  enum Geometry : uint8_t { Blocks, Threads, SharedBytes, GeometrySize };
+  /// Unless `Resident` is 0, blocks share out the work of those that are not
+  /// launched, and each multiprocessor should get that many.
+  enum Geometry : uint8_t {
+    Blocks,
+    Threads,
+    SharedBytes,
+    Resident,
+    GeometrySize
+  };
   /// Bytes that must divide the address of every buffer.
   static constexpr int64_t alignment = 16;
 
@@ -158,7 +166,7 @@ struct GpuKernel {
 /// What mod_get_program returns. A process that links several libraries runs
 /// them all on the first one's runtime, so that checks the version of the rest.
 struct Library {
-  static constexpr int64_t currentVersion = 4;
+  static constexpr int64_t currentVersion = 5;
   int64_t version;
   /// A serialised Program.
   const char *program;

@@ -38,6 +38,21 @@ private:
   std::list<File> files;
 };
 
+/// A new folder, which is removed with what it holds.
+class TemporaryFolder {
+public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder &) = delete;
+  ~TemporaryFolder();
+
+  std::string getPath(llvm::StringRef name) const;
+  /// Returns the file's path.
+  std::string write(llvm::StringRef name, llvm::StringRef contents) const;
+
+private:
+  llvm::SmallString<128> folder;
+};
+
 } // namespace mod
 
 #endif // MOD_SUPPORT_FILES_H

@@ -1,4 +1,4 @@
-//===- Backend.cpp - The sm_80 target -------------------------------------===//
+//===- Backend.cpp - The targets sm_80 and sm_90a -------------------------===//
 
 #include "Block.h"
 #include "Math.h"
@@ -14,10 +14,13 @@ using namespace mod::codegen::gpu;
 namespace LLVM = mlir::LLVM;
 using mlir::NVVM::NVVMDialect;
 
-static constexpr llvm::StringLiteral architecture = "sm_80";
 static constexpr unsigned globalSpace = 1, sharedSpace = 3;
+/// As many blocks of four warps as always fit an H100's multiprocessor,
+/// whatever their registers and shared memory.
+static constexpr int64_t persistentBlocks = 2;
 
-static std::unique_ptr<llvm::TargetMachine> createGpuMachine() {
+static std::unique_ptr<llvm::TargetMachine>
+createGpuMachine(StringRef architecture) {
   // Addresses in shared memory need only 32 bits. LLVM has no other way to say.
   if (llvm::cl::Option *option =
           llvm::cl::getRegisteredOptions().lookup("nvptx-short-ptr"))
@@ -28,23 +31,29 @@ static std::unique_ptr<llvm::TargetMachine> createGpuMachine() {
 namespace {
 class GpuBackend final : public Backend {
 public:
-  explicit GpuBackend(Precision precision)
-      : precision(precision), machine(createGpuMachine()) {}
+  GpuBackend(StringRef architecture, Precision precision)
+      : target{precision, architecture == "sm_90a"},
+        machine(createGpuMachine(architecture)) {}
 
-  std::string getTarget() const override { return architecture.str(); }
+  std::string getTarget() const override {
+    return machine->getTargetCPU().str();
+  }
   bool isGpu() const override { return true; }
   kernel::FusePassOptions getLayout() const override {
-    return {precision == Precision::BF16  ? "bf16"
-            : precision == Precision::F16 ? "f16"
-                                          : "f32",
-            panelDepth, panelWidth};
+    return {.operandType = target.precision == Precision::BF16  ? "bf16"
+                           : target.precision == Precision::F16 ? "f16"
+                                                                : "f32",
+            .panelDepth = panelDepth,
+            .panelWidth = unsigned(getPanelWidth(target.hasWgmma())),
+            .words = "",
+            .swizzle = target.hasWgmma()};
   }
   llvm::TargetMachine &getMachine() const override { return *machine; }
   Shape emit(mlir::func::FuncOp source, mlir::ModuleOp module) const override;
   void legalize(mlir::ModuleOp module) const override;
 
 private:
-  Precision precision;
+  Target target;
   std::unique_ptr<llvm::TargetMachine> machine;
 };
 } // namespace
@@ -56,7 +65,7 @@ static LLVM::GlobalOp getSharedMemory(Emitter &e, mlir::ModuleOp module) {
     return known;
   return LLVM::GlobalOp::create(e, LLVM::LLVMArrayType::get(e.getI8Type(), 0),
                                 /*isConstant=*/false, LLVM::Linkage::External,
-                                name, {}, /*alignment=*/128, sharedSpace);
+                                name, {}, /*alignment=*/1024, sharedSpace);
 }
 
 /// Starts an entry point with the arguments of `source`, and returns those.
@@ -82,11 +91,12 @@ static Vals beginEntry(Emitter &e, StringRef name, mlir::func::FuncOp source,
 Shape GpuBackend::emit(mlir::func::FuncOp source, mlir::ModuleOp module) const {
   SmallVector<Variant> variants;
   llvm::TypeSwitch<mlir::Operation *>(getKernelOp(source))
-      .Case<kernel::RowsOp, kernel::MatMulOp, kernel::OuterOp,
-            kernel::AttentionOp, kernel::SelectOp>(
+      .Case<kernel::MatMulOp, kernel::OuterOp>(
+          [&](auto op) { variants = getVariants(op, target); })
+      .Case<kernel::RowsOp, kernel::AttentionOp, kernel::SelectOp>(
           [&](auto op) { variants = getVariants(op); })
       .Case([&](kernel::AttentionBackwardOp op) {
-        variants = getVariants(op, precision);
+        variants = getVariants(op, target.precision);
       });
   Emitter e(mlir::UnknownLoc::get(module.getContext()), module.getContext());
   Shape geometry;
@@ -96,11 +106,12 @@ Shape GpuBackend::emit(mlir::func::FuncOp source, mlir::ModuleOp module) const {
     Vals arguments =
         beginEntry(e, runtime::GpuKernel::getEntry(source.getName(), i), source,
                    variant.threads);
-    Block block(e, precision, source, arguments,
+    Block block(e, target, source, arguments,
                 e.wrap(LLVM::AddressOfOp::create(e, shared)), variant.threads);
     variant.emit(block);
     LLVM::ReturnOp::create(e, mlir::ValueRange());
-    geometry.append({variant.blocks, variant.threads, block.sharedBytes});
+    geometry.append({variant.blocks, variant.threads, block.sharedBytes,
+                     block.isPersistent ? persistentBlocks : 0});
   }
   return geometry;
 }
@@ -126,6 +137,7 @@ void GpuBackend::legalize(mlir::ModuleOp module) const {
   expandMath(module);
 }
 
-std::unique_ptr<Backend> mod::createGpuBackend(Precision precision) {
-  return std::make_unique<GpuBackend>(precision);
+std::unique_ptr<Backend> mod::createGpuBackend(StringRef architecture,
+                                               Precision precision) {
+  return std::make_unique<GpuBackend>(architecture, precision);
 }

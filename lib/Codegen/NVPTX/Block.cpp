@@ -25,9 +25,11 @@ Val gpu::roundTo(Val floats, mlir::Type element) {
   return element.isF32() ? floats : floats.convert<arith::TruncFOp>(element);
 }
 
-Block::Block(Emitter &e, Precision precision, mlir::func::FuncOp kernel,
+Block::Block(Emitter &e, Target target, mlir::func::FuncOp kernel,
              ArrayRef<Val> arguments, Val shared, int64_t threads)
-    : Regions(e, kernel, arguments), precision(precision), threads(threads),
+    : Regions(e, kernel, arguments), precision(target.precision),
+      threads(threads),
+      isWarpgroup(target.hasWgmma() && threads == 4 * warpSize),
       number(e.wrap(NVVM::BlockIdXOp::create(e, e.getI32Type()))),
       thread(e.wrap(NVVM::ThreadIdXOp::create(e, e.getI32Type()))),
       warp(thread / warpSize), lane(thread % warpSize), shared(shared) {
@@ -49,11 +51,12 @@ mlir::Type Block::getOperandType() const {
 //===----------------------------------------------------------------------===//
 
 Memory Block::allocate(mlir::Type element, int64_t count) {
-  constexpr int64_t allBanks = 128;
+  // All the banks, or the eight rows after which a swizzle repeats.
+  int64_t alignment = isWarpgroup ? 1024 : 128;
   Memory memory =
       (Memory{shared, e.getI8Type()} + index(sharedTop)).as(element);
   sharedTop +=
-      int64_t(llvm::alignTo(count * memory.getElementBytes(), allBanks));
+      int64_t(llvm::alignTo(count * memory.getElementBytes(), alignment));
   sharedBytes = std::max(sharedBytes, sharedTop);
   return memory;
 }
@@ -70,6 +73,24 @@ void Block::commitCopies() const { NVVM::CpAsyncCommitGroupOp::create(e); }
 
 void Block::awaitCopies(int64_t pending) const {
   NVVM::CpAsyncWaitGroupOp::create(e, pending);
+  if (isWarpgroup)
+    fenceProxies();
+}
+
+void Block::fenceProxies() const {
+  NVVM::FenceProxyOp::create(
+      e, NVVM::ProxyKind::async_shared,
+      NVVM::SharedSpaceAttr::get(e.getContext(),
+                                 NVVM::SharedSpace::shared_cta));
+}
+
+void Block::takeTiles(Val count, function_ref<void(Val tile)> body) {
+  isPersistent = true;
+  Val blocks = e.wrap(NVVM::GridDimXOp::create(e, e.getI32Type()));
+  e.loop(number, count, blocks, [&](Val tile) {
+    body(tile);
+    barrier(); // The next tile reuses the shared memory.
+  });
 }
 
 //===----------------------------------------------------------------------===//

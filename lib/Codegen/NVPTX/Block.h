@@ -19,18 +19,28 @@ inline constexpr int64_t chunkBytes = 16;
 /// What an A10, an L4 or an RTX card allows a block.
 inline constexpr int64_t mostSharedBytes = 101376;
 /// Packed weights come in panels of this size, which every tile divides.
-inline constexpr int64_t panelDepth = 64, panelWidth = 128;
+inline constexpr int64_t panelDepth = 64;
+/// For wgmma, a panel is instead one strip of a SharedTile, swizzled already.
+inline int64_t getPanelWidth(bool isForWgmma) { return isForWgmma ? 64 : 128; }
 
 inline int64_t getOperandBytes(Precision precision) {
   return precision == Precision::BF16 || precision == Precision::F16 ? 2 : 4;
 }
+
+struct Target {
+  /// Whether it multiplies by wgmma, which can transpose only halves.
+  bool hasWgmma() const { return isHopper && getOperandBytes(precision) == 2; }
+
+  Precision precision;
+  bool isHopper;
+};
 
 /// The arguments of one run of a region.
 using Site = SmallVector<Lanes>;
 
 class Block : public Regions {
 public:
-  Block(Emitter &e, Precision precision, mlir::func::FuncOp kernel,
+  Block(Emitter &e, Target target, mlir::func::FuncOp kernel,
         ArrayRef<Val> arguments, Val shared, int64_t threads);
 
   /// An i32.
@@ -49,8 +59,15 @@ public:
   void startCopy(Memory to, Memory from, Val isInside = {}) const;
   /// Ends a group of this thread's copies.
   void commitCopies() const;
-  /// Waits for all of this thread's groups but the latest `pending`.
+  /// Waits for all of this thread's groups but the latest `pending`. After a
+  /// barrier, products may read those and its stores.
   void awaitCopies(int64_t pending) const;
+  /// Orders ordinary accesses to shared memory before wgmma's and TMA's.
+  void fenceProxies() const;
+
+  /// Runs `body` on this block's share of `count` tiles, which makes it
+  /// persistent: the grid need only fill the chip.
+  void takeTiles(Val count, function_ref<void(Val tile)> body);
 
   /// Combines `value` over each aligned team of threads, for all of them. A
   /// team is a power of two up to a warp, or the whole block.
@@ -73,11 +90,14 @@ public:
   using Regions::e;
   const Precision precision;
   const int64_t threads;
+  /// Whether its four warps multiply together.
+  const bool isWarpgroup;
   /// This block's number in the grid, and this thread's place in the block.
   Val number, thread, warp, lane;
   int64_t sharedTop = 0, sharedBytes = 0;
   /// The threads that share a row's loops.
   int64_t rowTeam = 1;
+  bool isPersistent = false;
 
 private:
   Val emit(kernel::ReduceOp op) override;
@@ -102,8 +122,8 @@ struct Variant {
 
 /// In the order of runtime::GpuKernel.
 SmallVector<Variant> getVariants(kernel::RowsOp op);
-SmallVector<Variant> getVariants(kernel::MatMulOp op);
-SmallVector<Variant> getVariants(kernel::OuterOp op);
+SmallVector<Variant> getVariants(kernel::MatMulOp op, Target target);
+SmallVector<Variant> getVariants(kernel::OuterOp op, Target target);
 SmallVector<Variant> getVariants(kernel::AttentionOp op);
 SmallVector<Variant> getVariants(kernel::AttentionBackwardOp op,
                                  Precision precision);

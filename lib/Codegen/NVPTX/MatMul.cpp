@@ -4,6 +4,9 @@
 // row is copied from. Where batches share the right operand, their rows in use
 // are packed, and a block whose tile lies past them exits at once.
 //
+// On sm_90a, weights come by TMA, and blocks are persistent: they take turns at
+// just the tiles in use.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Product.h"
@@ -24,13 +27,23 @@ private:
   Val packRows();
   /// The batch and the row that row `i` of the tile is.
   Site getRow(Val i) const;
+  bool usesTma() {
+    return op.getPacked() && b.isWarpgroup && !tiling.isNarrow() &&
+           tiling.columns >= panelWidth;
+  }
+  /// Where the panel of `column` has the row `k`.
+  Memory getPanelRow(Val column, Val k);
   void fillRight(const SharedTile &tile, Val firstDepth);
+  void fillByTma(const Product &product, const SharedTile &tile,
+                 Val firstDepth);
   Results sumOverDepth();
+  void emitTile(Val tile, Val bound);
 
   Block &b;
   Emitter &e;
   kernel::MatMulOp op;
   Tiling tiling;
+  int64_t panelWidth = getPanelWidth(b.isWarpgroup);
   Val columns, depth, rowCount;
   Corner corner;
   /// Each row's batch and place in it, if a tile may span batches.
@@ -70,6 +83,24 @@ Site MatMul::getRow(Val i) const {
   return {widen(ownBatch), widen((*table + tiling.rows + i).load())};
 }
 
+Memory MatMul::getPanelRow(Val column, Val k) {
+  Val panelSize = divideUp(depth, panelDepth) * (panelDepth * panelWidth);
+  return b.getMemory(op.getPacked()) + column / panelWidth * panelSize +
+         k * panelWidth;
+}
+
+/// Each strip is a range of one panel. A strip past the last panel repeats it.
+void MatMul::fillByTma(const Product &product, const SharedTile &tile,
+                       Val firstDepth) {
+  SmallVector<BulkCopies::Range> strips;
+  for (int64_t i = 0; i < tile.columns; i += panelWidth)
+    strips.push_back(
+        {tile.getMemory() + b.index(i * tile.rows),
+         getPanelRow(minimum(corner.column + i, columns - 1), firstDepth),
+         tile.rows * panelWidth * b.getOperandBytes()});
+  product.startBulkCopies(firstDepth, strips);
+}
+
 void MatMul::fillRight(const SharedTile &tile, Val firstDepth) {
   if (!op.getPacked()) {
     TileLoader loader(tile, op.getRhs(), columns, [&](Val i) {
@@ -78,12 +109,12 @@ void MatMul::fillRight(const SharedTile &tile, Val firstDepth) {
     });
     return loader.fill(tile, corner.column);
   }
-  Val panelSize = divideUp(depth, panelDepth) * (panelDepth * panelWidth);
   Val ownDepth = getDepthOfRow(b, tile.ownRow);
-  Val own = ownDepth * panelWidth + tile.ownColumn;
-  Memory first =
-      b.getMemory(op.getPacked()) + corner.column / panelWidth * panelSize +
-      corner.column % panelWidth + widen(own) + firstDepth * panelWidth;
+  Val ownColumn = narrow(corner.column % panelWidth) + tile.ownColumn;
+  if (b.isWarpgroup) // The panel's swizzle.
+    ownColumn = ownColumn ^ ownDepth % 8 * tile.chunk;
+  Memory first = getPanelRow(corner.column, firstDepth) +
+                 widen(ownDepth * panelWidth + ownColumn);
   tile.forOwnChunks([&](Offset offset) {
     // A step that is deeper than a panel's padding may pass its end.
     Val isInside = tile.rows > panelDepth
@@ -96,7 +127,8 @@ void MatMul::fillRight(const SharedTile &tile, Val firstDepth) {
 
 Results MatMul::sumOverDepth() {
   bool isTransposed = op.getTransposed() && !op.getPacked();
-  Product product(b, tiling, isTransposed ? Product::Right : Product::Neither);
+  Product product(b, tiling, isTransposed ? Product::Right : Product::Neither,
+                  usesTma());
   TileLoader rows(product.left, op.getLhs(), depth, [&](Val i) {
     // Repeating a narrow tile's last row would cost as much as the right does.
     return TileLoader::Row{getRow(i), tiling.isNarrow() ? i < rowCount : Val()};
@@ -115,17 +147,16 @@ Results MatMul::sumOverDepth() {
                        rows.fill(left, firstDepth);
                        if (transposed)
                          transposed->fill(right, firstDepth);
+                       else if (usesTma())
+                         fillByTma(product, right, firstDepth);
                        else
                          fillRight(right, firstDepth);
                        return Vals();
                      });
 }
 
-void MatMul::emit() {
-  Val bound = b.get(op.getRows());
-  if (sharesRight(op))
-    bound = bound * b.get(op.getBatches());
-  corner = findTile(b, tiling, bound, columns, sharesRight(op));
+void MatMul::emitTile(Val tile, Val bound) {
+  corner = findTile(tile, tiling, bound, columns, sharesRight(op));
   bool spansBatches = sharesRight(op) && getExtent(op.getBatches()) != 1;
   Val rows =
       spansBatches ? packRows() : b.run(op.getLimit(), {corner.matrix})[0];
@@ -136,10 +167,21 @@ void MatMul::emit() {
   });
 }
 
-SmallVector<Variant> gpu::getVariants(kernel::MatMulOp op) {
+void MatMul::emit() {
+  Val batches = b.get(op.getBatches()), bound = b.get(op.getRows());
+  if (!usesTma())
+    return emitTile(b.number, sharesRight(op) ? bound * batches : bound);
+  Val rows = countRows(b, batches, op.getLimit());
+  b.takeTiles(
+      narrow(divideUp(rows, tiling.rows) * divideUp(columns, tiling.columns)),
+      [&](Val tile) { emitTile(tile, rows); });
+}
+
+SmallVector<Variant> gpu::getVariants(kernel::MatMulOp op, Target target) {
   Dim batches = getExtent(op.getBatches()), rows = getExtent(op.getRows());
   return getTiledVariants(
       sharesRight(op) ? 1 : batches, sharesRight(op) ? batches * rows : rows,
-      getExtent(op.getColumns()), getExtent(op.getDepth()), op.getNarrow(),
+      getExtent(op.getColumns()), getExtent(op.getDepth()),
+      getTilings(target, op.getNarrow()),
       [=](Block &b, Tiling tiling) { MatMul(b, op, tiling).emit(); });
 }

@@ -30,17 +30,10 @@ static Vals seek(Block &b, kernel::OuterOp op, ArrayRef<Val> cursor,
       });
 }
 
-static Val countRows(Block &b, kernel::OuterOp op) {
-  return b.e.loop(0, b.get(op.getBatches()), 1, b.e.integer(0),
-                  [&](Val batch, Vals sum) -> Vals {
-                    return {sum[0] + b.run(op.getLimit(), {batch})[0]};
-                  })[0];
-}
-
 static void emitOuter(Block &b, kernel::OuterOp op, Tiling tiling) {
   Val height = b.get(op.getHeight()), columns = b.get(op.getColumns());
-  Corner corner = findTile(b, tiling, height, columns, true);
-  Val depth = countRows(b, op);
+  Corner corner = findTile(b.number, tiling, height, columns, true);
+  Val depth = countRows(b, b.get(op.getBatches()), op.getLimit());
   Product product(b, tiling, Product::Left);
   const SharedTile &shape = product.left;
 
@@ -75,9 +68,14 @@ static void emitOuter(Block &b, kernel::OuterOp op, Tiling tiling) {
               columns, [&](Val i) -> Site { return {corner.row + widen(i)}; });
 }
 
-SmallVector<Variant> gpu::getVariants(kernel::OuterOp op) {
+SmallVector<Variant> gpu::getVariants(kernel::OuterOp op, Target target) {
+  // Only in a square tile does a thread copy the same rows of both operands.
+  ArrayRef<Tiling> tilings =
+      getTilings(target, /*isNarrow=*/false).take_while([](Tiling each) {
+        return each.rows == each.columns;
+      });
   return getTiledVariants(
       1, getExtent(op.getHeight()), getExtent(op.getColumns()),
-      getExtent(op.getBatches()) * getExtent(op.getRows()), /*isNarrow=*/false,
+      getExtent(op.getBatches()) * getExtent(op.getRows()), tilings,
       [=](Block &b, Tiling tiling) { emitOuter(b, op, tiling); });
 }

@@ -2,6 +2,8 @@
 
 #include "Product.h"
 
+#include "Warpgroup.h"
+
 using namespace mod;
 using namespace mod::codegen;
 using namespace mod::codegen::gpu;
@@ -10,17 +12,24 @@ using namespace mod::codegen::gpu;
 /// cuts 128 routed rows of GPT-2 small into 96 blocks.
 static constexpr Tiling squareTilings[] = {
     {128, 128, 64}, {64, 64, 128}, {32, 32, 128}};
+static constexpr Tiling warpgroupTilings[] = {
+    {128, 128, 64}, {64, 64, 128}, {64, 32, 128}};
 /// Each keeps 24 KiB of the right in flight, and reads whole sectors.
 static constexpr Tiling narrowTilings[] = {
     {16, 64, 128}, {16, 32, 256}, {16, 16, 512}};
 static constexpr int64_t warps = 4, stages = 4;
 
+ArrayRef<Tiling> gpu::getTilings(Target target, bool isNarrow) {
+  return isNarrow            ? narrowTilings
+         : target.hasWgmma() ? warpgroupTilings
+                             : squareTilings;
+}
+
 SmallVector<Variant>
 gpu::getTiledVariants(const Dim &matrices, const Dim &rows, const Dim &columns,
-                      const Dim &depth, bool isNarrow,
+                      const Dim &depth, ArrayRef<Tiling> tilings,
                       const std::function<void(Block &, Tiling)> &emit) {
   SmallVector<Variant> variants;
-  ArrayRef<Tiling> tilings = isNarrow ? narrowTilings : squareTilings;
   for (Tiling tiling : tilings) {
     // A tile would be half empty, or its product less work than its epilogue.
     if (tiling.columns > tilings.back().columns &&
@@ -36,12 +45,12 @@ gpu::getTiledVariants(const Dim &matrices, const Dim &rows, const Dim &columns,
 
 /// Blocks go down a band of rows before across, so that those which run
 /// together share their operands in L2.
-Corner gpu::findTile(Block &b, Tiling tiling, Val rows, Val columns,
+Corner gpu::findTile(Val tile, Tiling tiling, Val rows, Val columns,
                      bool isOnlyMatrix) {
   constexpr int64_t bandTiles = 8;
   Val down = narrow(divideUp(rows, tiling.rows));
   Val across = narrow(divideUp(columns, tiling.columns));
-  Val tile = b.number, matrix = b.e.integer(0);
+  Val matrix = kernel::makeInteger(*tile.builder, 0);
   if (!isOnlyMatrix) {
     matrix = widen(tile / (down * across));
     tile = tile % (down * across);
@@ -52,9 +61,19 @@ Corner gpu::findTile(Block &b, Tiling tiling, Val rows, Val columns,
           widen(inBand / height) * tiling.columns};
 }
 
-Product::Product(Block &b, Tiling tiling, Transposed transposed)
+Val gpu::countRows(Block &b, Val batches, mlir::Region &limit) {
+  return b.e.loop(0, batches, 1, b.e.integer(0),
+                  [&](Val batch, Vals sum) -> Vals {
+                    return {sum[0] + b.run(limit, {batch})[0]};
+                  })[0];
+}
+
+Product::Product(Block &b, Tiling tiling, Transposed transposed, bool usesTma)
     : b(b), transposed(transposed), tiling(tiling),
+      isWarpgroup(b.isWarpgroup && !tiling.isNarrow()),
       across(tiling.isNarrow() ? 1 : 2), deep(warps / (across * across)),
+      bulkCopies(usesTma ? std::make_optional<BulkCopies>(b, stages)
+                         : std::nullopt),
       step(tiling.stepBytes / b.getOperandBytes()), operandsStart(b.sharedTop),
       warpRow(b.warp / across % across * (tiling.rows / across)),
       warpColumn(b.warp % across * (tiling.columns / across)),
@@ -85,6 +104,16 @@ void Product::multiply(Tile &sums, Val stage) {
   }
 }
 
+void Product::multiplyTogether(Tile &sums, Val stage) {
+  SharedTile a = left.getStage(stage), c = right.getStage(stage);
+  Warpgroup products(b, sums, tiling.columns);
+  for (int64_t k = 0; k < step; k += getMmaDepth(b))
+    for (int64_t row = 0; row < tiling.rows; row += warpgroupRows)
+      products.add({a, row, k, transposed == Left},
+                   {c, 0, k, transposed != Right});
+  products.run();
+}
+
 Results Product::sum(Val depth, ArrayRef<Val> carried, Fill fill) {
   Emitter &e = b.e;
   Val steps = narrow(divideUp(depth, step));
@@ -98,7 +127,9 @@ Results Product::sum(Val depth, ArrayRef<Val> carried, Fill fill) {
   };
 
   Val zero = b.index(0), one = b.index(1);
-  Tile sums(b, tiling.rows / across, tiling.columns / across);
+  Tile sums = isWarpgroup
+                  ? Tile(b, tiling.rows / warps, tiling.columns)
+                  : Tile(b, tiling.rows / across, tiling.columns / across);
   Vals all = e.loop(zero, b.index(stages - 1), one, carried, startStep);
   llvm::append_range(all, sums.values);
   all = e.loop(zero, steps, one, all, [&](Val i, const Vals &old) {
@@ -107,16 +138,40 @@ Results Product::sum(Val depth, ArrayRef<Val> carried, Fill fill) {
     Vals next = startStep(i + (stages - 1),
                           Vals(ArrayRef(old).take_front(carried.size())));
     Tile more = sums.with(ArrayRef(old).drop_front(carried.size()));
-    multiply(more, i % stages);
+    if (bulkCopies)
+      bulkCopies->await(i);
+    if (isWarpgroup)
+      multiplyTogether(more, i % stages);
+    else
+      multiply(more, i % stages);
     llvm::append_range(next, more.values);
     return next;
   });
 
   b.barrier(); // The operands are free.
+  if (bulkCopies)
+    bulkCopies->finish();
   b.sharedTop = operandsStart;
+  return share(sums.with(ArrayRef(all).drop_front(carried.size())));
+}
+
+void Product::startBulkCopies(Val firstDepth,
+                              ArrayRef<BulkCopies::Range> ranges) const {
+  if (bulkCopies)
+    bulkCopies->start(narrow(firstDepth / step), ranges);
+}
+
+Results Product::share(const Tile &sums) {
   Results results(b, tiling.rows, tiling.columns, deep);
-  results.store(sums.with(ArrayRef(all).drop_front(carried.size())),
-                warpPart * tiling.rows + warpRow, warpColumn);
+  if (isWarpgroup) {
+    Tile part(b, mmaRows, tiling.columns);
+    size_t size = part.values.size();
+    for (int64_t i = 0; i < tiling.rows / warpgroupRows; ++i)
+      results.store(part.with(ArrayRef(sums.values).slice(i * size, size)),
+                    b.warp * mmaRows + i * warpgroupRows, b.index(0));
+  } else {
+    results.store(sums, warpPart * tiling.rows + warpRow, warpColumn);
+  }
   b.barrier();
   return results;
 }

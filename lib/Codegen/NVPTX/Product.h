@@ -24,6 +24,7 @@
 #ifndef MOD_LIB_CODEGEN_NVPTX_PRODUCT_H
 #define MOD_LIB_CODEGEN_NVPTX_PRODUCT_H
 
+#include "BulkCopies.h"
 #include "Tile.h"
 
 namespace mod::codegen::gpu {
@@ -34,25 +35,29 @@ struct Tiling {
   bool isNarrow() const { return rows == mmaRows; }
 };
 
+/// From the largest to the smallest.
+ArrayRef<Tiling> getTilings(Target target, bool isNarrow);
 /// A variant for each tiling that suits `matrices` products of these sizes.
 SmallVector<Variant>
 getTiledVariants(const Dim &matrices, const Dim &rows, const Dim &columns,
-                 const Dim &depth, bool isNarrow,
+                 const Dim &depth, ArrayRef<Tiling> tilings,
                  const std::function<void(Block &, Tiling)> &emit);
 
 /// Where a block's tile begins.
 struct Corner {
   Val matrix, row, column;
 };
-Corner findTile(Block &b, Tiling tiling, Val rows, Val columns,
+Corner findTile(Val tile, Tiling tiling, Val rows, Val columns,
                 bool isOnlyMatrix);
+/// The sum of what `limit` gives for each batch.
+Val countRows(Block &b, Val batches, mlir::Region &limit);
 
 class Product {
 public:
   /// Which operand's tile is transposed: a left one of [depth][row], or a right
   /// one of [column][depth].
   enum Transposed : uint8_t { Neither, Left, Right };
-  Product(Block &b, Tiling tiling, Transposed transposed);
+  Product(Block &b, Tiling tiling, Transposed transposed, bool usesTma = false);
 
   /// Starts the copies of the step that begins at `firstDepth`. Steps come in
   /// order, and each gets the values that the one before returned.
@@ -60,15 +65,23 @@ public:
       const SharedTile &left, const SharedTile &right, Val firstDepth, Vals)>;
   /// The results take the operands' place.
   Results sum(Val depth, ArrayRef<Val> carried, Fill fill);
+  /// For a `Fill` to call exactly once, if the product uses the TMA.
+  void startBulkCopies(Val firstDepth,
+                       ArrayRef<BulkCopies::Range> ranges) const;
 
 private:
   void multiply(Tile &sums, Val stage);
+  void multiplyTogether(Tile &sums, Val stage);
+  Results share(const Tile &sums);
 
   Block &b;
   Transposed transposed;
   Tiling tiling;
+  /// Whether the warps take 16 of every 64 rows instead, for wgmma.
+  bool isWarpgroup;
   /// How many warps lie along each side, and along the depth.
   int64_t across, deep;
+  std::optional<BulkCopies> bulkCopies;
   int64_t step, operandsStart;
   Val warpRow, warpColumn, warpPart;
 

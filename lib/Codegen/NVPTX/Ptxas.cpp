@@ -7,7 +7,6 @@
 
 #include "mod/Codegen/Backend.h"
 #include "mod/Support/Files.h"
-#include "llvm/ADT/ScopeExit.h"
 #include "llvm/Support/Program.h"
 
 using namespace mod;
@@ -27,17 +26,9 @@ static std::string findPtxas() {
 
 static std::optional<std::string> assemble(StringRef ptxas, StringRef ptx,
                                            StringRef target) {
-  llvm::SmallString<128> folder;
-  std::error_code error = fs::createUniqueDirectory("mod-ptxas", folder);
-  require(!error, "cannot create a temporary folder: ", error.message());
-  llvm::scope_exit cleanUp(
-      [&] { std::ignore = fs::remove_directories(folder); });
-
-  std::string input = toText(folder, "/kernels.ptx");
-  std::string output = toText(folder, "/kernels.cubin");
-  OutputFiles files;
-  files.open(input) << ptx;
-  files.commit();
+  TemporaryFolder folder;
+  std::string input = folder.write("kernels.ptx", ptx);
+  std::string output = folder.getPath("kernels.cubin");
   if (llvm::sys::ExecuteAndWait(
           ptxas, {ptxas, "--gpu-name", target, input, "-o", output}) != 0)
     return std::nullopt;

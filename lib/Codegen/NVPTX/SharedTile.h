@@ -32,6 +32,7 @@ public:
   /// Allocates `stages` of them. Both sides are multiples of 16.
   SharedTile(Block &b, int64_t rows, int64_t columns, int64_t stages = 1);
   SharedTile getStage(Val stage) const;
+  Memory getMemory() const { return memory; }
   /// A view for loading fragments, whose positions count from these.
   SharedTile from(Val row, Val column) const;
 

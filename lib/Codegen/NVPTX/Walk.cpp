@@ -2,6 +2,8 @@
 
 #include "Walk.h"
 
+#include "Warpgroup.h"
+
 using namespace mod;
 using namespace mod::codegen;
 using namespace mod::codegen::gpu;
@@ -9,7 +11,7 @@ using namespace mod::codegen::gpu;
 using kernel::attentionTile;
 
 int64_t gpu::padHead(int64_t width) {
-  require(width <= widestHead, "attention on sm_80: expected heads of at most ",
+  require(width <= widestHead, "attention on a GPU: expected heads of at most ",
           widestHead, " elements, got ", width);
   return int64_t(llvm::alignTo(width, 16));
 }
@@ -69,6 +71,8 @@ Site Walk::getPair(Offset offset, Span span, Val head) const {
 //===----------------------------------------------------------------------===//
 
 void OwnTile::hold() {
+  if (tile.b.isWarpgroup) // wgmma reads it where it lies.
+    return;
   for (int64_t k = 0; k < tile.columns; k += getMmaDepth(tile.b))
     held.push_back(get(k));
 }
@@ -121,6 +125,14 @@ Tile Walk::multiply(const OwnTile &own, const SharedTile &span) {
     return sums;
   };
   Tile zeros(b, mmaRows, span.rows);
+  if (b.isWarpgroup) {
+    Warpgroup products(b, zeros, span.rows);
+    for (int64_t k = 0; k < span.columns; k += getMmaDepth(b))
+      products.add({own.tile, 0, k, /*isByDepth=*/false},
+                   {span, 0, k, /*isByDepth=*/false});
+    products.run();
+    return zeros;
+  }
   if (span.columns * b.getOperandBytes() <= 2 * widestHead)
     return add(zeros, own, span, span.columns);
   // Unrolled, so deep a product makes ptxas load too far ahead, and spill.
@@ -135,6 +147,12 @@ Tile Walk::multiply(const OwnTile &own, const SharedTile &span) {
 }
 
 void Walk::accumulate(Tile &sums, const Tile &weights, const SharedTile &span) {
+  if (b.isWarpgroup) {
+    Warpgroup products(b, sums, span.columns);
+    for (int64_t k = 0; k < span.rows; k += getMmaDepth(b))
+      products.add(weights.asLeft(k), {span, 0, k, /*isByDepth=*/true});
+    return products.run();
+  }
   for (int64_t k = 0; k < span.rows; k += getMmaDepth(b)) {
     Fragment left = weights.asLeft(k);
     for (int64_t i = 0; i < span.columns; i += 2 * mmaColumns)

@@ -78,14 +78,16 @@ def Kernel_PackOp : Kernel_Op<"pack", [Pure]> {
     The result is indexed `[n / panel[1]][k / w][n % panel[1]][k % w]`, where w
     is `interleave`, with zeros that round `shape` up to multiples of `panel`.
     One of i8 holds codes of `bits`, in groups of `panel[0]` rows; see
-    `CodedPanel`. It is folded into the library's weights file.
+    `CodedPanel`. If it is `swizzled`, the numbers of row k's 16-byte chunks are
+    exclusive-ored with k % 8. It is folded into the library's weights file.
   }];
   let arguments = (ins StrAttr:$name, NN_Int:$offset, DenseI64ArrayAttr:$shape,
                        DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$panel,
                        DefaultValuedAttr<NN_Int, "1">:$interleave,
                        DefaultValuedAttr<NN_Int, "0">:$bits,
                        OptionalAttr<StrAttr>:$scales, OptionalAttr<StrAttr>:$zeros,
-                       OptionalAttr<DenseI64ArrayAttr>:$coding);
+                       OptionalAttr<DenseI64ArrayAttr>:$coding,
+                       UnitAttr:$swizzled);
   let results = (outs Kernel_Buffer:$result);
   let assemblyFormat = "$name attr-dict `:` type($result)";
 }

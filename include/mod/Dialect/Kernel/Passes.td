@@ -18,7 +18,9 @@ def FusePass : Pass<"kernel-fuse", "::mlir::ModuleOp"> {
     Option<"step", "step", "bool", "false",
            "The model decodes one new token of each sequence">,
     Option<"words", "words", "std::string", "",
-           "Packs weights into 32-bit words: bf16, int8, or codes for just the quantised ones">];
+           "Packs weights into 32-bit words: bf16, int8, or codes for just the quantised ones">,
+    Option<"swizzle", "swizzle", "bool", "false",
+           "Packed weights lie as they will in a GPU's shared memory">];
   let dependentDialects = ["KernelDialect"];
 }
 

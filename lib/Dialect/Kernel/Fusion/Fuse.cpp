@@ -123,7 +123,8 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
         (words == "codes" && !model.getOps<nn::DequantizeOp>().empty()))
       nn::rewriteEach(model, separateOutliers);
     Plan plan = planFusion(model);
-    Host host(model, {operandType, panelDepth, panelWidth, step, words});
+    Host host(model,
+              {operandType, panelDepth, panelWidth, step, words, swizzle});
     TileMaps tileMaps;
     Outputs outputs(host, model);
     outputs.bind(model.getArguments());

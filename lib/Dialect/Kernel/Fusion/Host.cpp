@@ -174,7 +174,7 @@ Value Host::findPacked(Value matrix) {
       ArrayRef(view.shape).take_back(2), ArrayRef(view.strides).take_back(2),
       ArrayRef<int64_t>({options.panelDepth, options.panelWidth}),
       /*interleave=*/1, /*bits=*/0, mlir::StringAttr(), mlir::StringAttr(),
-      mlir::DenseI64ArrayAttr());
+      mlir::DenseI64ArrayAttr(), options.swizzle);
   auto pack = buffer.getDefiningOp<PackOp>();
   if (nn::DequantizeOp codes = view.quantized) {
     pack.setScales(codes.getScales().getDefiningOp<nn::WeightOp>().getName());
