@@ -10,7 +10,6 @@ option(MOD_BUILD_TESTS "Build the tests" ON)
 
 find_package(MLIR 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22)
 find_package(Protobuf REQUIRED)
-find_package(ONNX REQUIRED)
 find_package(Threads REQUIRED)
 list(APPEND CMAKE_MODULE_PATH ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR})
 include(TableGen)
@@ -25,6 +24,8 @@ add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initi
 include_directories(include)
 include_directories(SYSTEM ${PROJECT_BINARY_DIR}/include ${MLIR_INCLUDE_DIRS})
 
+include(cmake/OnnxSchema.cmake)
+include(cmake/StaticLibraries.cmake)
 add_subdirectory(include/mod)
 add_subdirectory(lib)
 add_subdirectory(tools)

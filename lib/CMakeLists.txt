@@ -5,13 +5,26 @@ set_target_properties(ModRuntime PROPERTIES POSITION_INDEPENDENT_CODE ON
                       CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 target_compile_options(ModRuntime PRIVATE -O2)
 
+# With what it takes from the C++ library, so that compiled libraries need only glibc.
+foreach(name crtbeginS.o libstdc++.a libgcc_eh.a libgcc.a libc_nonshared.a crtendS.o)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=${name} OUTPUT_VARIABLE path
+                  OUTPUT_STRIP_TRAILING_WHITESPACE)
+  list(APPEND support ${path})
+endforeach()
+set(runtime ${CMAKE_CURRENT_BINARY_DIR}/Runtime.o)
+# Kernels may call these.
+set(helpers __extendhfsf2 __truncdfhf2 __truncsfhf2)
+list(TRANSFORM helpers PREPEND -u)
+add_custom_command(OUTPUT ${runtime} DEPENDS ModRuntime
+                   COMMAND ${CMAKE_CXX_COMPILER} -r -nostdlib -fuse-ld=lld ${helpers} -o ${runtime}
+                           -Wl,--strip-debug,--whole-archive $<TARGET_FILE:ModRuntime> -Wl,--no-whole-archive ${support})
+
 # The compiler carries the runtime and its header, so it is all that users need.
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/Embedded.s)
-set(runtime ${CMAKE_CURRENT_BINARY_DIR}/libModRuntime.a)
 set(header ${PROJECT_SOURCE_DIR}/include/mod/Runtime/mod_runtime.h)
 configure_file(Pipelines/Embedded.s.in ${embedded} @ONLY)
 add_custom_command(OUTPUT Embedded.o COMMAND ${CMAKE_C_COMPILER} -c ${embedded}
-                   DEPENDS ${embedded} ModRuntime ${header})
+                   DEPENDS ${embedded} ${runtime} ${header})
 
 find_library(LLD_ELF lldELF HINTS ${LLVM_LIBRARY_DIR} REQUIRED)
 find_library(LLD_COMMON lldCommon HINTS ${LLVM_LIBRARY_DIR} REQUIRED)
@@ -19,10 +32,12 @@ find_library(LLD_COMMON lldCommon HINTS ${LLVM_LIBRARY_DIR} REQUIRED)
 # The compiler is one library, so that all of it shares one precompiled header.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
      Support/*.cpp Dialect/*.cpp Autodiff/*.cpp Onnx/*.cpp Codegen/*.cpp Pipelines/*.cpp)
-add_library(ModCompiler STATIC ${sources} Embedded.o)
-add_dependencies(ModCompiler ModGenerated)
+add_library(ModCompiler STATIC ${sources} Embedded.o $<TARGET_OBJECTS:ModOnnxSchema>)
+add_dependencies(ModCompiler ModGenerated ModOnnxSchema)
 target_precompile_headers(ModCompiler PRIVATE ${PROJECT_SOURCE_DIR}/cmake/Precompiled.h)
 target_compile_features(ModCompiler INTERFACE cxx_std_20)
 target_compile_definitions(ModCompiler PUBLIC MOD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(ModCompiler PUBLIC MLIR LLVM
-                      PRIVATE onnx_proto protobuf::libprotobuf ${LLD_ELF} ${LLD_COMMON} z zstd)
+# Other projects link the shared MLIR that they use themselves.
+target_link_libraries(ModCompiler PRIVATE ${LLD_ELF} ${LLD_COMMON} $<BUILD_INTERFACE:ModOnnxSchema>
+                      INTERFACE $<BUILD_INTERFACE:ModStaticLibraries>
+                                "$<INSTALL_INTERFACE:MLIR;LLVM;protobuf::libprotobuf;z;zstd>")

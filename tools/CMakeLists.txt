@@ -3,7 +3,6 @@ foreach(tool mod-opt mod-compile mod-run)
   add_executable(${tool} ${sources})
   target_link_libraries(${tool} PRIVATE ModCompiler)
   target_precompile_headers(${tool} REUSE_FROM ModCompiler)
-  set_target_properties(${tool} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endforeach()
 
 find_package(Python3 COMPONENTS Interpreter)

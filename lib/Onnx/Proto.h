@@ -4,7 +4,7 @@
 #define MOD_LIB_ONNX_PROTO_H
 
 #include "mod/Support/HostTensor.h"
-#include "onnx/onnx_pb.h"
+#include "onnx.pb.h"
 
 namespace mod {
 

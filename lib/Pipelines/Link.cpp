@@ -3,7 +3,6 @@
 #include "Library.h"
 #include "lld/Common/Driver.h"
 #include "mod/Support/Files.h"
-#include "llvm/ADT/ScopeExit.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/Path.h"
@@ -14,11 +13,10 @@
 LLD_HAS_DRIVER(elf)
 
 // Defined in Embedded.s.
-extern "C" const char modRuntimeArchiveBegin[], modRuntimeArchiveEnd[];
+extern "C" const char modRuntimeObjectBegin[], modRuntimeObjectEnd[];
 extern "C" const char modRuntimeHeaderBegin[], modRuntimeHeaderEnd[];
 
 using namespace mod;
-namespace fs = llvm::sys::fs;
 namespace path = llvm::sys::path;
 
 /// The name of the library's own function, F_program.
@@ -67,16 +65,14 @@ static std::string buildTableObject(runtime::Program &program, bool hasKernels,
   return generateCode(module, *machine, /*asText=*/false);
 }
 
-/// The system's libraries, found where this process loaded them, so that
+/// glibc's libraries, found where this process loaded them, so that
 /// compiling needs no development packages.
 static std::vector<std::string> findSystemLibraries() {
   std::vector<std::string> found;
   dl_iterate_phdr(
       [](dl_phdr_info *info, size_t, void *list) {
         StringRef stem = path::filename(info->dlpi_name).split(".so").first;
-        if (llvm::is_contained(
-                {"libstdc++", "libm", "libgcc_s", "libc", "ld-linux-x86-64"},
-                stem))
+        if (llvm::is_contained({"libm", "libc", "ld-linux-x86-64"}, stem))
           static_cast<std::vector<std::string> *>(list)->emplace_back(
               info->dlpi_name);
         return 0;
@@ -87,13 +83,8 @@ static std::vector<std::string> findSystemLibraries() {
 
 std::string mod::linkLibrary(runtime::Program &program, StringRef kernelObject,
                              StringRef library) {
-  llvm::SmallString<128> folder;
-  std::error_code error = fs::createUniqueDirectory("mod-link", folder);
-  require(!error, "cannot create a temporary folder: ", error.message());
-  llvm::scope_exit cleanUp(
-      [&] { std::ignore = fs::remove_directories(folder); });
-
-  std::string output = toText(folder, "/library.so");
+  TemporaryFolder folder;
+  std::string output = folder.getPath("library.so");
   std::vector<std::string> arguments = {"ld.lld",
                                         "-shared",
                                         "-Bsymbolic",
@@ -101,22 +92,22 @@ std::string mod::linkLibrary(runtime::Program &program, StringRef kernelObject,
                                         "--gc-sections",
                                         "--eh-frame-hdr",
                                         "--as-needed",
-                                        "--whole-archive",
                                         "--threads=1",
                                         "-soname",
                                         path::filename(library).str(),
                                         "-o",
                                         output};
-  OutputFiles inputs;
   auto add = [&](StringRef name, StringRef contents) {
-    inputs.open(arguments.emplace_back(toText(folder, "/", name))) << contents;
+    arguments.push_back(folder.write(name, contents));
   };
+  arguments.emplace_back("--version-script");
+  add("exports",
+      toText("{ global: mod_*; \"", getEntryName(library), "\"; local: *; };"));
   add("program.o", buildTableObject(program, !kernelObject.empty(), library));
-  add("runtime.a", StringRef(modRuntimeArchiveBegin,
-                             modRuntimeArchiveEnd - modRuntimeArchiveBegin));
+  add("runtime.o", StringRef(modRuntimeObjectBegin,
+                             modRuntimeObjectEnd - modRuntimeObjectBegin));
   if (!kernelObject.empty())
     add("kernels.o", kernelObject);
-  inputs.commit();
   llvm::append_range(arguments, findSystemLibraries());
 
   std::string log;

@@ -5,7 +5,8 @@
 
 #include "mod/Runtime/mod_runtime.h"
 
-#include <sstream>
+#include <array>
+#include <cstdio>
 #include <string>
 
 namespace mod::runtime {
@@ -16,12 +17,28 @@ struct Failure {
   std::string message;
 };
 
+/// Streams would bring the C++ library's locales into every compiled library.
+template <typename Part>
+void append(std::string &text, const Part &part) {
+  if constexpr (std::is_enum_v<Part>) {
+    append(text, int(part));
+  } else if constexpr (std::is_integral_v<Part> &&
+                       !std::is_same_v<Part, char>) {
+    text += std::to_string(part);
+  } else if constexpr (std::is_floating_point_v<Part>) {
+    std::array<char, 32> digits{};
+    std::snprintf(digits.data(), digits.size(), "%g", double(part));
+    text += digits.data();
+  } else {
+    text += part;
+  }
+}
+
 template <typename... Parts>
 [[noreturn]] void fail(mod_status status, const Parts &...parts) {
-  std::ostringstream stream;
-  stream.imbue(std::locale::classic());
-  (stream << ... << parts);
-  throw Failure{status, stream.str()};
+  Failure failure{status, {}};
+  (append(failure.message, parts), ...);
+  throw std::move(failure);
 }
 
 } // namespace mod::runtime

@@ -1,5 +1,7 @@
 """A compiled library, from C and from Python."""
 
+import platform
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 import mod_mlir
 from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime
+from mod_mlir._tools import find_tool
 from transformer import make_inputs
 
 ROOT = Path(__file__).parents[2]
@@ -39,9 +42,18 @@ def test_decoding(folder):
     assert subprocess.check_output([build_program(ROOT / "test/Tools/Inputs/decode.c")], text=True) == "passed\n"
 
 
-def test_a_library_needs_only_the_system(folder):
-    needed = subprocess.check_output(["ldd", "model.so"], text=True)
-    assert "libc.so" in needed and not any(name in needed for name in ("LLVM", "MLIR", "protobuf", "cuda"))
+@pytest.mark.parametrize("name", ["model.so", "mod-opt", "mod-compile", "mod-run"])
+def test_glibc_is_all_that_is_needed(name, folder):
+    path = name if name.endswith(".so") else find_tool(name)
+    headers = subprocess.check_output(["objdump", "--private-headers", path], text=True)
+    assert {"libc"} <= set(re.findall(r"NEEDED +(\S+)\.so", headers)) <= {"libc", "libm", "ld-linux-x86-64"}
+    if platform.libc_ver()[1] <= "2.36":  # A newer one has newer versions of common functions.
+        assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 35
+
+
+def test_a_library_exports_only_its_api(folder):
+    names = subprocess.check_output(["nm", "--dynamic", "--defined-only", "--just-symbols", "model.so"], text=True)
+    assert {name for name in names.split() if not name.startswith("mod_")} == {"model_program"}
 
 
 def test_python(folder):
