@@ -7,6 +7,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Limits.h"
 #include "Quantized.h"
 #include "Schema.h"
 #include "Subsets.h"
@@ -73,6 +74,7 @@ private:
   mlir::func::FuncOp model;
   WeightTable weights;
   QuantizedValues quantized;
+  Limits limits;
   unsigned callDepth = 0;
 };
 } // namespace
@@ -102,7 +104,8 @@ Attribute Importer::decode(const onnx::AttributeProto &attribute, Node &node,
 
 Results Importer::call(const onnx::FunctionProto &function, Node &node,
                        Scope inner) {
-  require(++callDepth < 64, "its function calls itself");
+  require(++callDepth < 64,
+          "its function calls itself, or calls nest more than 63 deep");
   std::vector<onnx::AttributeProto> defaults = Schema::getDefaults(function);
   for (const auto &[name, value] : inner.attributes)
     require(llvm::is_contained(function.attribute(), name) ||
@@ -181,6 +184,7 @@ void Importer::importNode(const onnx::NodeProto &proto, Scope &scope) {
       Scope inner{&scope, scope.attributes, scope.prefix};
       results = importGraph(branch->g(), inner);
     }
+    limits.addNode(proto.op_type(), node.inputs, results);
     for (auto [i, output] : llvm::enumerate(proto.output())) {
       require(output.empty() || (i < results.size() && results[i]), "output ",
               i, " is not supported");
@@ -219,6 +223,7 @@ static Type getInputType(const onnx::ValueInfoProto &input,
                          mlir::MLIRContext *context) try {
   const onnx::TypeProto::Tensor &tensor = input.type().tensor_type();
   require(tensor.has_shape(), "expected a tensor of known rank");
+  Limits::checkRank(tensor.shape().dim_size());
   Shape shape;
   for (const onnx::TensorShapeProto::Dimension &declared :
        tensor.shape().dim()) {

@@ -1,0 +1,44 @@
+"""Graphs beyond the limits are refused quickly, and those at a limit work."""
+
+import numpy as np
+import pytest
+
+from harness import assert_close, assert_refused, build, write_text_model
+
+
+def write_chain(length):
+    nodes = "\n".join(f"x{i + 1} = Sin(x{i})" for i in range(length))
+    return f"main (float[N] x0) => (x{length}) {{ {nodes} }}"
+
+
+def write_calls(depth, width):
+    """Each function calls the next `width` times."""
+    header = '<domain: "com.microsoft", opset_import: ["": 20, "com.microsoft": 1]>'
+    text = f"main (float[N] x) => (y) {{ y = com.microsoft.F0(x) }} {header} F{depth} (a) => (b) {{ b = Identity(a) }}"
+    for level in range(depth):
+        calls = "\n".join(f"a{i + 1} = com.microsoft.F{level + 1}(a{i})" for i in range(width))
+        text += f"{header} F{level} (a0) => (a{width}) {{ {calls} }}"
+    return text
+
+
+REFUSALS = {
+    "input 'x': expected at most 32 axes, got 33": f"main (float{[1] * 33} x) => (y) {{ y = Neg(x) }}",
+    "(Unsqueeze): expected at most 32 axes": f"""main (float{[1] * 32} x) => (y) <int64[1] a = {{0}}> {{
+        y = Unsqueeze(x, a) }}""",
+    "is not valid": f"main (float{[1 << 32] * 2} x) => (y) {{ y = Neg(x) }}",
+    "node 'x4001' (Sin): expected at most 4000 nodes in a row": write_chain(4001),
+    "expected at most 500000 nodes": write_calls(40, 2),
+    "calls nest more than 63 deep": write_calls(63, 1),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_beyond_a_limit(message, tmp_path):
+    path = write_text_model(tmp_path / "m.onnx", REFUSALS[message])
+    assert_refused(f"mod-compile {path} -o {tmp_path}/m.so", message, timeout=60)
+
+
+def test_the_longest_chain(tmp_path):
+    x = np.linspace(-1, 1, 19, dtype="f4")
+    model = build(write_text_model(tmp_path / "m.onnx", write_chain(4000).replace("Sin", "Relu")))
+    assert_close(model(x0=x)["x4000"], x.clip(0))
