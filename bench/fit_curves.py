@@ -24,7 +24,7 @@ from mod_mlir._fit.trials import BATCHES, Trials
 
 PROBED_BATCHES = {"classifier": 24, "embedder": 48, "language": 16}
 SAMPLES = {"classifier": 872, "embedder": 512, "language": 16}
-TRIALS = 12
+TRIALS = 8
 METHODS = ("mod-fit", "Random routers", "Deleting units")
 
 
@@ -61,7 +61,7 @@ def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
     options = Options(**task.get_options(args.data, folder), flops=task.flops, threads=args.threads)
     subject = Subject(fetch(task.model), folder, options)
     data = Data.shuffle(open_source(options.data, subject, options), options.seed)
-    select = "threshold" if subject.generates else "topk"
+    select = options.select
     survey = measure_units(subject, data, itertools.islice(data.batches(), PROBED_BATCHES[task.kind]), select, 0)
     savings = subject.find_savings(data.get_typical())
     lessons = [(each, subject.teach(each)) for each in itertools.islice(data.repeat(0), args.steps or task.steps)]

@@ -62,11 +62,11 @@ class Task:
 
 TASKS = {
     "distilbert": Task(
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier", 0.62, 3, (0.7, 0.55, 0.4), 24
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier", 0.66, 7, (0.8, 0.65, 0.5), 20
     ),
-    "minilm": Task("Xenova/all-MiniLM-L6-v2", "embedder", 0.75, 6, (0.85, 0.75, 0.6), 80),
-    "gpt2": Task("openai-community/gpt2", "language", 0.8, 5, (0.9, 0.8, 0.7), 16),
-    "smollm2": Task("HuggingFaceTB/SmolLM2-135M-Instruct", "language", 0.8, 7, (0.9, 0.8, 0.7), 16),
+    "minilm": Task("Xenova/all-MiniLM-L6-v2", "embedder", 0.75, 2, (0.85, 0.75, 0.6), 48),
+    "gpt2": Task("openai-community/gpt2", "language", 0.8, 18, (0.9, 0.8, 0.7), 8),
+    "smollm2": Task("HuggingFaceTB/SmolLM2-135M-Instruct", "language", 0.8, 18, (0.9, 0.8, 0.7), 8),
 }
 
 

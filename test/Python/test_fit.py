@@ -148,6 +148,7 @@ def test_images_within_the_minutes(tmp_path):
 
     def fit():
         options = {"processor": tmp_path, "flops": 0.6, "minutes": 0.4, "rank": 4, "threads": 1, "quiet": True}
+        options["select"] = "topk"  # It never exceeds the budget.
         return mod_mlir.fit(tmp_path / "vit.onnx", tmp_path / "fitted.onnx", data=tmp_path / "images", **options)
 
     start, result = time.monotonic(), fit()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mod_mlir import Error
+from mod_mlir._fit.data import _spread
 from mod_mlir._fit.objective import Embedding, Logits
 from mod_mlir._fit.plan import Choice, Frontier, Plan
 from mod_mlir._fit.scores import Score, find_collapses
@@ -70,3 +71,11 @@ def test_collapsed_routers_are_named():
     found = find_collapses(Score(plan, 1000, taken=taken, tied=Counter({units[3]: 900, units[4]: 1000})), "news")
     assert [message.split()[3] for message in found] == ["1.mlp", "2.mlp", "3.mlp"]
     assert "on news, it takes 2% of the tokens, and should take 50%" in found[0]
+
+
+@pytest.mark.parametrize("start", [0, 0.3, 0.9])
+def test_a_few_batches_span_the_lengths(start):
+    order = _spread(100, start)
+    assert sorted(order) == list(range(100))
+    for first in range(90):
+        assert {rank // 25 for rank in order[first : first + 10]} == {0, 1, 2, 3}

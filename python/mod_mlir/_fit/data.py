@@ -20,6 +20,15 @@ BATCH_TOKENS = 512
 _POOL = 1024
 
 
+def _spread(count: int, start: float) -> list[int]:
+    """An order of range(count) of which every stretch covers it evenly, by steps of the golden ratio.
+
+    What a threshold selects depends on a sample's length, so a few batches must span the lengths.
+    """
+    turns = sorted(range(count), key=lambda turn: (start + turn * (5**0.5 - 1) / 2) % 1)
+    return sorted(range(count), key=turns.__getitem__)
+
+
 class Source(ABC):
     """A user's file or folder."""
 
@@ -88,8 +97,7 @@ class Data:
         for start in range(0, len(self.samples), _POOL):
             pool = sorted(self.samples[start : start + _POOL], key=self.source.lengths.__getitem__)
             groups = list(self._cut(pool, tokens))
-            random.Random(pool[0]).shuffle(groups)
-            yield from groups
+            yield from (groups[i] for i in _spread(len(groups), random.Random(pool[0]).random()))
 
     def _cut(self, ascending: Iterable[int], tokens: int) -> Iterator[list[int]]:
         lengths, fixed = self.source.lengths, self.source.batch_size

@@ -29,7 +29,9 @@ class Options:
     pooling: str | None = _option("distil the embedding, pooled so", choices=("mean", "cls", "last", "none"))
     output_name: str | None = _option("the model's output to distil, if not its logits or its first")
     length: int | None = _option("the most tokens in a sequence; 256, or the model's limit", kind=int)
-    select: str | None = _option("threshold if the model generates, else topk", choices=("topk", "threshold"))
+    select: str = _option(
+        "topk fixes what a sample costs, and is not causal", "threshold", choices=("topk", "threshold")
+    )
     rank: int = _option("of the adapters; 0 leaves the model's weights as they are", 16, int)
     minutes: float = _option("the time to take", 10, float)
     steps: int | None = _option("stop training after so many steps, if there is time for them", kind=int)

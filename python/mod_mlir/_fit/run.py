@@ -124,16 +124,15 @@ class Run:
         self._savings = subject.find_savings(self._data.get_typical())
         self._checkpoint = Checkpoint(self._target, make_key(subject.weights, options))
 
-        select = options.select or ("threshold" if subject.generates else "topk")
         if saved := self._checkpoint.load():
             self._state = _State(**saved)
             clock.add(self._state.elapsed - clock.elapsed)
             clock.show(f"resuming from {self._checkpoint.path}")
         else:
             batches = clock.ration(self._data.batches(), _PROBING, "measuring the units")
-            survey = measure_units(subject, self._data, batches, select, options.seed)
+            survey = measure_units(subject, self._data, batches, options.select, options.seed)
             self._state = _State(self._try_plans(survey) if subject.generates else survey)
-        self._frontier = Frontier.of(self._state.survey, select)
+        self._frontier = Frontier.of(self._state.survey, options.select)
 
     def _try_plans(self, survey: Survey) -> Survey:
         frontier, most = Frontier.of(survey, "topk"), self._options.max_loss
