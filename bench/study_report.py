@@ -72,7 +72,8 @@ def show_variants(results: Results, variants: Sequence[str], title: str, axes: A
 
 
 def show_causal_rules(results: Results, axes: Any) -> None:
-    rows, losses = [], {}
+    rows = []
+    losses: dict[str, list[float]] = {}
     for rule, variant in (("Predictor", MOD), ("Auxiliary loss", AUXILIARY)):
         runs = [results[run] for run in get_seeds(variant)]
         own = {

@@ -28,7 +28,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     MIXTURES[1]: {"experts": _EXPERTS, "routing": {"preset": "paper"}},
     MIXTURES[2]: {"experts": _SPARSE | {"no_op": True}},
     MIXTURES[3]: {"experts": _SPARSE},
-} | {name: {"routing": _PAPER | {"capacity": c, "blocks": blocks}} for (c, blocks), name in CAPACITIES.items()}
+}
+VARIANTS |= {name: {"routing": _PAPER | {"capacity": c, "blocks": blocks}} for (c, blocks), name in CAPACITIES.items()}
 
 
 @dataclass(frozen=True)

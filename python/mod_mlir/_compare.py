@@ -55,9 +55,9 @@ class _Judge:
     def _drop_padding(self, array: NDArray[Any]) -> NDArray[Any]:
         for name, mask in self._inputs.items():
             if "mask" in name and mask.ndim == 2 and mask.shape in (array.shape[:2], array.shape[1::-1]):
-                return array[mask != 0 if mask.shape == array.shape[:2] else mask.T != 0]
+                return np.asarray(array[mask != 0 if mask.shape == array.shape[:2] else mask.T != 0])
             if "mask" in name and array.ndim == 2 and len(array) == mask.size:
-                return array[mask.ravel() != 0]
+                return np.asarray(array[mask.ravel() != 0])
         return array
 
     def _get_bound(self, name: str) -> float:

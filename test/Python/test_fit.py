@@ -68,7 +68,9 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
-def test_a_decoder_meets_its_budget_and_generates(folder, tmp_path):
+def test_a_decoder_meets_its_budget_and_generates(folder, tmp_path, monkeypatch):
+    # Whether a random model's routers collapse is luck. test_fit_parts.py has the rule.
+    monkeypatch.setattr("mod_mlir._fit.review.find_collapses", lambda _, where: [f"collapsed on {where}"])
     dense, fitted, feed = folder / "decoder.onnx", tmp_path / "fitted.onnx", make_inputs([32] * 32)
     report = {"report": tmp_path / "report.html", "second_data": folder / "<b>.txt"}
     result = fit_text(folder, "decoder.onnx", fitted, flops=0.8, steps=60, **report)
@@ -97,8 +99,8 @@ def test_a_decoder_meets_its_budget_and_generates(folder, tmp_path):
     assert not page.tags & {"script", "b", "link", "img"}
     assert not page.attributes & {"src", "href"}
     assert {"Depth against entropy", "Held-back text, cut to 64 tokens", "Measured speed-up"} <= set(page.texts)
-    assert result.warnings
-    assert all("has collapsed" in each and f"Warning: {each}." in page.texts for each in result.warnings)
+    assert result.warnings == ["collapsed on held-back data", f"collapsed on {folder}/<b>.txt"]
+    assert all(f"Warning: {each}." in page.texts for each in result.warnings)
 
 
 def test_an_embedder_keeps_within_its_loss(folder, tmp_path):

@@ -198,7 +198,7 @@ def test_bad_options(dense, module):
         (lambda: Module(dense, "nothing.*"), r"nothing\.\*"),
         (lambda: Module(dense, routing={"capacity": 2}), "option 'capacity'"),
         (lambda: Module(dense, routing={}, select="best")(**FEED), "option 'select'"),
-        (lambda: Module(dense, precision="bf16")(**FEED), "option '--precision'"),
+        (lambda: Module(dense, precision="tf32")(**FEED), "option '--precision'"),
         (lambda: Module(dense).router_metrics(), "the model has no routers"),
     ]:
         with pytest.raises(mod_mlir.Error, match=message):

@@ -139,7 +139,7 @@ def test_the_commands_become_the_tools():
     for name, target in project["scripts"].items():
         module, function = target.split(":")
         command = start_python(f"from {module} import {function}; {function}()", "--help")
-        assert f"USAGE: {name}" in command.communicate()[0].decode()
+        assert f"usage: {name}" in command.communicate()[0].decode().lower()
     assert f"VERSION {project['version']} " in (ROOT / "CMakeLists.txt").read_text()
 
 

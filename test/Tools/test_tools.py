@@ -114,7 +114,7 @@ def test_weights_that_do_not_belong(folder):
         ("mod-compile dense.onnx -o m.so --target=tpu", "option '--target'"),
         ("mod-compile dense.onnx -o m.so --cpu=z80", "option '--cpu'"),
         ("mod-compile dense.onnx -o m.so --cpu=nehalem", "nehalem lacks AVX2"),
-        ("mod-compile dense.onnx -o m.so --precision=bf16", "option '--precision'"),
+        ("mod-compile dense.onnx -o m.so --precision=tf32", "option '--precision'"),
         ("mod-compile dense.onnx -o m.so --precision=f8", "--precision"),
         ("mod-compile dense.onnx --emit=ptx", "ptx needs --target=sm_80"),
         ("mod-run model.so", "option '--inputs'"),

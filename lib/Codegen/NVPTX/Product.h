@@ -9,6 +9,8 @@
 //                        | warp 2 | warp 3 |
 //                        +--------+--------+
 //
+// With wgmma, each warp instead has 16 of every 64 rows, at their whole width.
+//
 // A narrow tile is for so few rows that only reading the right takes time. It
 // has 16 rows and few columns, so that many blocks read at once, and its warps
 // take turns along the depth instead.

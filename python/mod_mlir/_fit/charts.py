@@ -28,7 +28,7 @@ class _Axis:
         self._start, self._scale = start, (end - start) / (self.ticks[-1] - self.ticks[0])
 
     def place(self, value: float) -> float:
-        return round(self._start + (value - self.ticks[0]) * self._scale, 1)
+        return round(float(self._start + (value - self.ticks[0]) * self._scale), 1)
 
 
 def draw_line(points: Sequence[Point], x_title: str, y_title: str) -> str:

@@ -175,7 +175,7 @@ class Tensors(Source):
 
     def __init__(self, path: Path, subject: Subject) -> None:
         try:
-            with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+            with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
                 self._tensors = {port.name: self._read(path, file, port) for port in subject.inputs}
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise Error(f"cannot read {path} as arrays of numbers: {error}") from None

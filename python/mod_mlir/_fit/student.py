@@ -72,7 +72,7 @@ class Student:
         return optimizers
 
     def _get_routers(self, plan: Plan) -> dict[str, Tensor]:
-        routers = {}
+        routers: dict[str, Tensor] = {}
         for unit, capacity in plan.capacities.items():
             finding, name = self._survey[unit], _ROUTER + plan.get_label(unit)
             weight, bias = torch.zeros_like(finding.router), -1.0

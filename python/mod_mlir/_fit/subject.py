@@ -127,7 +127,7 @@ class Subject:
             ]
 
         def measure_all(*kinds: str) -> dict[Unit, Saving]:
-            savings = {}
+            savings: dict[Unit, Saving] = {}
             for kind in kinds:
                 skipped = measure(kind, "all")
                 off = skipped if kind == "mlp" or self.has_cache else measure(kind, "routed")
