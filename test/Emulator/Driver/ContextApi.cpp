@@ -114,7 +114,7 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice ordinal) {
 static unsigned attributeValue(CUdevice_attribute attribute) {
   switch (attribute) {
   case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
-    return 1024;
+    return maxBlockThreads;
   case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
   case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y:
   case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z:
@@ -124,11 +124,11 @@ static unsigned attributeValue(CUdevice_attribute attribute) {
   case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z:
     return maxGrid[attribute - CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X];
   case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK:
-    return 48 * 1024;
+    return maxStaticSharedBytes;
   case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
     return warpSize;
   case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK:
-    return 65536;
+    return maxBlockRegisters;
   case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
     return isHopper() ? 132 : 108;
   case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:

@@ -61,7 +61,9 @@ Bits Block::specialValue(SpecialRegister which, unsigned thread) const {
 static uint32_t registersAtEntry(const Launch &launch) {
   const Kernel &kernel = *launch.kernel;
   uint64_t threads = kernel.minBlocks * warpCount(launch) * warpSize;
-  return std::min((kernel.maxRegisters + 7) / 8, 65536 / threads / 8) * 8;
+  return std::min((kernel.maxRegisters + 7) / 8,
+                  maxBlockRegisters / threads / 8) *
+         8;
 }
 
 void Block::start(Warp &warp) {

@@ -24,13 +24,9 @@ void Request::locate(const Address &address) {
 inline Space Request::select(unsigned lane, unsigned bytes) {
   Space target = space;
   if (space == Space::Generic) {
-    uint64_t window = addresses[lane] >> 32 << 32;
-    target = window == sharedWindow  ? Space::Shared
-             : window == localWindow ? Space::Local
-             : window == paramWindow ? Space::Param
-                                     : Space::Global;
+    target = spaceOf(addresses[lane]);
     if (target != Space::Global)
-      addresses[lane] -= window;
+      addresses[lane] &= lowBits(32);
     if (target == Space::Param && access.kind != Access::Read)
       fault(CUDA_ERROR_ILLEGAL_ADDRESS, lane, "parameters are read-only");
   }

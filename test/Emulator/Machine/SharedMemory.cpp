@@ -172,22 +172,20 @@ void SharedMemory::store(const Access &access, const uint8_t *value,
     return !std::memcmp(&bytes[offset], value, access.bytes);
   };
   bool copies = writer == Writer::Copy;
-  Granule *granule = &granules[offset >> shift];
-  for (Granule *end = granule + (access.bytes >> shift); granule != end;
-       ++granule) {
-    forgetLandedCopy(*granule, access);
-    if (granule->copiesInFlight &&
-        !(copies && granule->writer == Writer::Copy && repeats()))
-      refuseInFlight(*granule, access);
-    if (granule->readers.time >= order.lastBarrier)
-      checkOrder(granule->readers, access, "read");
-    if (granule->writers.time >= order.lastBarrier && !repeats()) {
-      checkOrder(granule->writers, access, "wrote");
-      granule->writers.time = 0;
+  for (Granule &granule : granulesAt(offset, access)) {
+    forgetLandedCopy(granule, access);
+    if (granule.copiesInFlight &&
+        !(copies && granule.writer == Writer::Copy && repeats()))
+      refuseInFlight(granule, access);
+    if (granule.readers.time >= order.lastBarrier)
+      checkOrder(granule.readers, access, "read");
+    if (granule.writers.time >= order.lastBarrier && !repeats()) {
+      checkOrder(granule.writers, access, "wrote");
+      granule.writers.time = 0;
     }
-    join(granule->writers, access);
-    granule->writer = writer;
-    granule->copiesInFlight += copies;
+    join(granule.writers, access);
+    granule.writer = writer;
+    granule.copiesInFlight += copies;
   }
   std::memcpy(&bytes[offset], value, access.bytes);
 }
@@ -200,15 +198,13 @@ uint8_t *SharedMemory::update(const Access &access) {
   uint32_t offset = offsetOf(access);
   if (exact)
     checkAsyncReaders(offset, access);
-  Granule *granule = &granules[offset >> shift];
-  for (Granule *end = granule + (access.bytes >> shift); granule != end;
-       ++granule) {
-    checkReadable(*granule, access);
-    forgetLandedCopy(*granule, access);
-    if (granule->readers.time >= order.lastBarrier)
-      checkOrder(granule->readers, access, "read");
-    join(granule->writers, access);
-    granule->writer = Writer::Atomic;
+  for (Granule &granule : granulesAt(offset, access)) {
+    checkReadable(granule, access);
+    forgetLandedCopy(granule, access);
+    if (granule.readers.time >= order.lastBarrier)
+      checkOrder(granule.readers, access, "read");
+    join(granule.writers, access);
+    granule.writer = Writer::Atomic;
   }
   return &bytes[offset];
 }
@@ -218,22 +214,19 @@ void SharedMemory::beginCopy(const Access &access, const uint8_t *value) {
 }
 
 void SharedMemory::completeCopy(const Access &access, uint32_t stampTime) {
-  Granule *granule = &granules[offsetOf(access) >> shift];
-  for (Granule *end = granule + (access.bytes >> shift); granule != end;
-       ++granule) {
+  for (Granule &granule : granulesAt(offsetOf(access), access)) {
     // A thread that learnt of the stamp may have overwritten the copy.
-    if (stampTime && !(granule->stamped && stampOf(*granule).time == stampTime))
+    if (stampTime && !(granule.stamped && stampOf(granule).time == stampTime))
       continue;
-    join(granule->writers, access);
-    --granule->copiesInFlight;
+    join(granule.writers, access);
+    --granule.copiesInFlight;
   }
 }
 
 void SharedMemory::stampCopy(const Access &access, const Stamp &stamp) {
-  size_t first = offsetOf(access) >> shift;
-  for (size_t i = first; i < first + (access.bytes >> shift); ++i) {
-    granules[i].stamped = true;
-    stamps[i] = stamp;
+  for (Granule &granule : granulesAt(offsetOf(access), access)) {
+    granule.stamped = true;
+    stamps[indexOf(granule)] = stamp;
   }
 }
 
@@ -258,18 +251,16 @@ void SharedMemory::writeAsync(const Access &access, const uint8_t *value,
   uint32_t offset = offsetOf(access);
   checkAsyncReaders(offset, access);
   asyncReaders[offset / chunkBytes].clear();
-  Granule *granule = &granules[offset >> shift];
-  for (Granule *end = granule + (access.bytes >> shift); granule != end;
-       ++granule) {
-    if (granule->writers.time >= order.blockStart) {
-      checkReadable(*granule, access);
-      checkFenced(*granule, access);
+  for (Granule &granule : granulesAt(offset, access)) {
+    if (granule.writers.time >= order.blockStart) {
+      checkReadable(granule, access);
+      checkFenced(granule, access);
     }
-    if (granule->readers.time >= order.lastBarrier)
-      checkOrder(granule->readers, access, "read");
-    *granule = {.writers = {.time = stamp.time, .line = stamp.line},
-                .copiesInFlight = 1,
-                .writer = Writer::BulkLoad};
+    if (granule.readers.time >= order.lastBarrier)
+      checkOrder(granule.readers, access, "read");
+    granule = {.writers = {.time = stamp.time, .line = stamp.line},
+               .copiesInFlight = 1,
+               .writer = Writer::BulkLoad};
   }
   stampCopy(access, stamp);
   std::memcpy(&bytes[offset], value, access.bytes);

@@ -5,6 +5,8 @@
 
 #include "Machine/Ordering.h"
 
+#include <span>
+
 namespace emu {
 
 /// The async proxy reads and writes whole chunks of this many bytes.
@@ -57,8 +59,14 @@ private:
   };
 
   uint32_t offsetOf(const Access &access) const;
+  std::span<Granule> granulesAt(uint32_t offset, const Access &access) {
+    return {&granules[offset >> shift], access.bytes >> shift};
+  }
+  size_t indexOf(const Granule &granule) const {
+    return &granule - granules.data();
+  }
   const Stamp &stampOf(const Granule &granule) const {
-    return stamps[&granule - granules.data()];
+    return stamps[indexOf(granule)];
   }
   bool hasLanded(const Granule &granule, const Access &access) const;
   [[noreturn]] void refuseInFlight(const Granule &granule,

@@ -3,6 +3,8 @@
 #include "Ops/Lanewise.h"
 #include "Ops/Ops.h"
 
+#include <algorithm>
+
 using namespace emu;
 
 static Bits shiftRight(const Modes &m, Bits value, Bits amount) {

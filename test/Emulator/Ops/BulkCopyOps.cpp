@@ -120,9 +120,9 @@ static TensorMap readTensorMap(Warp &warp, const Instruction &in,
                                unsigned lane) {
   uint64_t address = aligned(warp.resolve(in.addresses[1], lane),
                              TensorMap::alignment, "the map's address", lane);
-  bool inBlock =
-      in.space == Space::Generic && (address >> 32 == sharedWindow >> 32 ||
-                                     address >> 32 == localWindow >> 32);
+  Space space = in.space == Space::Generic ? spaceOf(address) : in.space;
+  bool inBlock = space == Space::Shared || space == Space::Local;
+  static_assert(sizeof(TensorMap) % chunkBytes == 0);
   std::array<uint8_t, sizeof(TensorMap)> bytes = {};
   Request request(warp, in, in.space, Access::Read, chunkBytes);
   for (unsigned done = 0; !inBlock && done < bytes.size(); done += chunkBytes) {
@@ -222,11 +222,7 @@ static void runWait(Warp &warp, const Instruction &in, LaneMask lanes) {
 }
 
 static void decodePrefetch(Statement &s) {
-  int space = s.takeOneOf("param const");
-  s.in.space = space < 0 ? Space::Generic
-               : space   ? Space::Global
-                         : Space::Param;
-  s.in.addresses[1] = s.address(s.in.space);
+  s.in.addresses[1] = s.address(s.takeSpace("param const"));
   s.in.run = [](Warp &warp, const Instruction &in, LaneMask lanes) {
     forEachLane(lanes, [&](unsigned lane) { readTensorMap(warp, in, lane); });
   };

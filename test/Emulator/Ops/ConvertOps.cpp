@@ -1,5 +1,6 @@
 // cvt, between every pair of integer and floating-point types.
 
+#include "Ops/FloatModes.h"
 #include "Ops/Lanewise.h"
 #include "Ops/Ops.h"
 

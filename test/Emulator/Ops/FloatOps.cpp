@@ -2,6 +2,7 @@
 // once; plain f32 has vectorised handlers. The .approx forms are computed
 // exactly, so they are more accurate than on the hardware.
 
+#include "Ops/FloatModes.h"
 #include "Ops/Lanewise.h"
 #include "Ops/Ops.h"
 

@@ -26,7 +26,7 @@ inline void countProduct(Warp &warp, unsigned multiplyAdds) {
   warp.block->counters.mmaMultiplyAdds += multiplyAdds;
 }
 
-// How each input type lies in a word, and what it accumulates in.
+// How each input type lies in a word.
 struct F16Input {
   static constexpr unsigned perWord = 2;
   static float at(Bits word, unsigned i) { return halfToFloat(word >> 16 * i); }

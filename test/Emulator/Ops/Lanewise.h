@@ -1,13 +1,9 @@
-// Makes a handler from a function of one thread's operands, and holds the
-// floating-point modifiers that several families share.
+// Makes a handler from a function of one thread's operands.
 
 #ifndef MOD_EMULATOR_OPS_LANEWISE_H
 #define MOD_EMULATOR_OPS_LANEWISE_H
 
 #include "Machine/Block.h"
-
-#include <algorithm>
-#include <cmath>
 
 namespace emu {
 
@@ -34,25 +30,6 @@ Handler lanewise(Function) {
     return runLanewise<Function, 0, 1, 2>;
   else
     return runLanewise<Function, 0, 1, 2, 3>;
-}
-
-/// Turns the subnormals of `format` into zeros.
-inline double flushed(double value, Format format) {
-  double smallest = format == Format::F16 ? 0x1p-14 : 0x1p-126;
-  return std::abs(value) < smallest ? std::copysign(0.0, value) : value;
-}
-
-/// Applies .sat or .relu.
-inline double clamped(const Modes &m, double value) {
-  if (m.sat)
-    return value > 0 ? std::min(value, 1.0) : 0.0;
-  return m.relu && value <= 0 ? 0.0 : value;
-}
-
-/// Reads one element of `m.type`, applying .ftz.
-inline double readFloat(const Modes &m, Bits bits) {
-  double value = decodeFloat(bits, m.type.format);
-  return m.ftz ? flushed(value, m.type.format) : value;
 }
 
 } // namespace emu

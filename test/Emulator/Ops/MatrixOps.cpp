@@ -17,11 +17,6 @@
 
 using namespace emu;
 
-static Space takeSharedOrGeneric(Statement &s) {
-  return s.in.space =
-             s.take("shared shared::cta") ? Space::Shared : Space::Generic;
-}
-
 /// Transposes a tile of 8 x 8 16-bit elements.
 static Row transposed(const Row &tile) {
   Row result;
@@ -77,9 +72,7 @@ static void decodeMatrixTransfer(Statement &s) {
   unsigned tiles = 1U << s.needOneOf("x1 x2 x4");
   if (isLoad)
     s.destVector(b32Type, tiles);
-  s.in.addresses[0] = s.address(takeSharedOrGeneric(s));
-  if (s.in.space == Space::Generic)
-    s.in.addresses[0].offset -= sharedWindow;
+  s.in.addresses[0] = s.sharedAddress(!s.take("shared shared::cta"));
   if (!isLoad)
     s.sourceVector(b32Type, tiles);
   s.in.run = isLoad ? runLoadMatrix : runStoreMatrix;
@@ -240,7 +233,7 @@ static void decodeWmma(Statement &s) {
   if (!isInput)
     s.needOneOf(stores ? "d" : "c");
   Type type = s.takeMainType(isInput ? "bf16" : "f32");
-  s.in.space = s.take("global") ? Space::Global : takeSharedOrGeneric(s);
+  s.takeSpace("global shared shared::cta");
   s.noteAccess(type.bytes());
   if (!stores)
     s.destVector(b32Type, isInput ? 4 : 8);

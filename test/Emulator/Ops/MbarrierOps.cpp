@@ -169,9 +169,7 @@ static void takeAddress(Statement &s, bool allowsCluster = false) {
     s.needTarget(Target::Sm90);
     isShared = true;
   }
-  s.in.addresses[0] = s.address(isShared ? Space::Shared : Space::Generic);
-  if (!isShared)
-    s.in.addresses[0].offset -= sharedWindow;
+  s.in.addresses[0] = s.sharedAddress(!isShared);
 }
 
 static void decodeArrive(Statement &s) {

@@ -1,7 +1,7 @@
 // Loads, stores, atomics, fences and asynchronous copies.
 
 #include "Machine/Request.h"
-#include "Ops/Lanewise.h"
+#include "Ops/FloatModes.h"
 #include "Ops/Ops.h"
 
 #include <cstring>
@@ -46,15 +46,8 @@ static void runStore(Warp &warp, const Instruction &in, LaneMask lanes) {
   request.count();
 }
 
-static Space takeSpace(Statement &s, std::string_view choices) {
-  constexpr Space spaces[] = {Space::Generic, Space::Global, Space::Shared,
-                              Space::Shared,  Space::Local,  Space::Param,
-                              Space::Global};
-  return s.in.space = spaces[s.takeOneOf(choices) + 1];
-}
-
 static void takePrefetchHint(Statement &s) {
-  s.takeOneOf("L2::64B L2::128B L2::256B");
+  s.take("L2::64B L2::128B L2::256B");
 }
 
 static Handler loadHandler(Type type) {
@@ -74,17 +67,17 @@ static Handler loadHandler(Type type) {
 static void decodeLoadOrStore(Statement &s) {
   bool isLoad = s.opcode != "st";
   Space space =
-      takeSpace(s, isLoad ? "global shared shared::cta local param const"
-                          : "global shared shared::cta local");
+      s.takeSpace(isLoad ? "global shared shared::cta local param const"
+                         : "global shared shared::cta local");
   int order = s.takeOneOf(isLoad ? "weak volatile relaxed acquire"
                                  : "weak volatile relaxed release");
   if (order >= 2)
     s.needOneOf("cta gpu sys");
   s.in.modes.flag = order >= 1;
   s.in.modes.releases = order == 3;
-  s.takeOneOf(isLoad ? "ca cg cs lu cv" : "wb cg cs wt");
-  s.takeOneOf("L1::evict_normal L1::evict_unchanged L1::evict_first "
-              "L1::evict_last L1::no_allocate");
+  s.take(isLoad ? "ca cg cs lu cv" : "wb cg cs wt");
+  s.take("L1::evict_normal L1::evict_unchanged L1::evict_first "
+         "L1::evict_last L1::no_allocate");
   if (isLoad && space == Space::Global) {
     s.in.modes.nonCoherent = s.take("nc");
     takePrefetchHint(s);
@@ -173,7 +166,7 @@ static void runAtomic(Warp &warp, const Instruction &in, LaneMask lanes) {
 static void decodeAtomic(Statement &s) {
   Modes &m = s.in.modes;
   bool returns = s.opcode == "atom";
-  Space space = takeSpace(s, "global shared shared::cta");
+  Space space = s.takeSpace("global shared shared::cta");
   m.releases = s.takeOneOf(returns ? "relaxed acquire release acq_rel"
                                    : "relaxed relaxed release") >= 2;
   s.takeOneOf("cta gpu sys");
@@ -311,7 +304,7 @@ static void decodeFence(Statement &s) {
     return;
   }
   if (s.opcode == "fence")
-    s.takeOneOf("sc acq_rel");
+    s.take("sc acq_rel");
   s.in.modes.releases =
       s.needOneOf(s.opcode == "fence" ? "cta gpu sys" : "cta gl sys") > 0;
 }

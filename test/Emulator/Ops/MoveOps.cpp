@@ -1,5 +1,6 @@
 // Moves, address-space casts, comparisons and selection.
 
+#include "Ops/FloatModes.h"
 #include "Ops/Lanewise.h"
 #include "Ops/Ops.h"
 

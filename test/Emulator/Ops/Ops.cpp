@@ -3,7 +3,7 @@
 #include "Ops/Ops.h"
 
 void emu::decode(Statement &statement) {
-  // Floats go first, as they share opcodes such as `add` with integers.
+  // Floats go before integers, with which they share opcodes such as `add`.
   // Likewise the other users of `cp` go before the plain `cp.async`.
   for (auto family :
        {decodeMoveOp, decodeConvertOp, decodeMbarrierOp, decodeBulkCopyOp,

@@ -174,8 +174,7 @@ static unsigned takeWidth(Statement &s, unsigned depth) {
   for (unsigned width = 8; width <= 256; width += 8)
     if (s.take(concat("m64n", width, "k", depth)))
       return width;
-  s.require(false, concat("a shape from m64n8k", depth, " to m64n256k", depth));
-  return 0;
+  s.refuse("expected a shape from m64n8k", depth, " to m64n256k", depth);
 }
 
 static void decodeProduct(Statement &s) {

@@ -18,6 +18,10 @@ constexpr unsigned warpgroupSize = 4;
 using LaneMask = uint32_t;
 constexpr LaneMask allLanes = ~LaneMask{0};
 
+constexpr uint32_t maxBlockThreads = 1024, maxBlockRegisters = 65536;
+/// Also the most shared memory of either kind without an opt-in.
+constexpr uint32_t maxStaticSharedBytes = 48 * 1024;
+
 /// Calls `visit` with each set bit's position, lowest first.
 template <typename Visit>
 void forEachLane(LaneMask lanes, Visit visit) {
@@ -48,6 +52,15 @@ constexpr uint32_t sharedBase = 1024;
 constexpr uint64_t sharedWindow = uint64_t{1} << 47;
 constexpr uint64_t localWindow = sharedWindow + (uint64_t{1} << 32);
 constexpr uint64_t paramWindow = localWindow + (uint64_t{1} << 32);
+
+/// The state space that a generic address falls in.
+inline Space spaceOf(uint64_t address) {
+  uint64_t window = address >> 32 << 32;
+  return window == sharedWindow  ? Space::Shared
+         : window == localWindow ? Space::Local
+         : window == paramWindow ? Space::Param
+                                 : Space::Global;
+}
 
 struct Address {
   RowId base = zeroRow;
@@ -156,7 +169,7 @@ struct Kernel {
   /// It has wgmma instructions, so the use of its registers is watched.
   bool hasProducts = false;
 
-  uint64_t maxThreads = 1024, maxRegisters = 256, minBlocks = 1;
+  uint64_t maxThreads = maxBlockThreads, maxRegisters = 256, minBlocks = 1;
   std::optional<Dim3> requiredBlock;
 };
 

@@ -9,8 +9,6 @@
 
 namespace emu {
 
-constexpr uint32_t maxStaticSharedBytes = 48 * 1024;
-
 /// Places a `.global` or `.const` variable in device memory, given its initial
 /// bytes, and returns its address.
 using PlaceVariable = std::function<uint64_t(const std::vector<uint8_t> &)>;

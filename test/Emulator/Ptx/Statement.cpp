@@ -40,7 +40,7 @@ Statement::Statement(std::string_view spelling, std::vector<Operand> operands,
 
 void Statement::require(bool condition, std::string_view expectation) const {
   if (!condition)
-    reject("'", spelling, "': expected ", expectation);
+    refuse("expected ", expectation);
 }
 
 void Statement::needTarget(Target target) const {
@@ -50,12 +50,8 @@ void Statement::needTarget(Target target) const {
 
 void Statement::finish() const {
   if (!modifiers.empty())
-    reject("'", spelling, "': unknown modifier '.", modifiers[0], "'");
+    refuse("unknown modifier '.", modifiers[0], "'");
   require(!hasOperand(), "fewer operands");
-}
-
-bool Statement::take(std::string_view modifier) {
-  return takeOneOf(modifier) >= 0;
 }
 
 int Statement::takeOneOf(std::string_view choices) {
@@ -71,7 +67,7 @@ int Statement::takeOneOf(std::string_view choices) {
 unsigned Statement::needOneOf(std::string_view choices) {
   int position = takeOneOf(choices);
   if (position < 0)
-    reject("'", spelling, "': expected a modifier among: ", choices);
+    refuse("expected a modifier among: ", choices);
   return position;
 }
 
@@ -85,7 +81,7 @@ Type Statement::takeType(std::string_view choices) {
     modifiers.erase(it);
     return *type;
   }
-  reject("'", spelling, "': expected a type among: ", choices);
+  refuse("expected a type among: ", choices);
 }
 
 Type Statement::takeMainType(std::string_view choices) {
@@ -99,6 +95,17 @@ bool Statement::hasFloatType() const {
   });
 }
 
+Space Statement::takeSpace(std::string_view choices) {
+  constexpr std::pair<std::string_view, Space> spaces[] = {
+      {"global", Space::Global}, {"const", Space::Global},
+      {"shared", Space::Shared}, {"shared::cta", Space::Shared},
+      {"local", Space::Local},   {"param", Space::Param}};
+  for (auto [name, space] : spaces)
+    if (findWord(choices, name) >= 0 && take(name))
+      return in.space = space;
+  return in.space = Space::Generic;
+}
+
 const Operand &Statement::peek() const {
   require(hasOperand(), "more operands");
   return operands[cursor];
@@ -110,12 +117,21 @@ const Operand &Statement::next() {
   return operand;
 }
 
+std::span<const Operand> Statement::nextVector(size_t count) {
+  const Operand &vector = next();
+  if (count == 1 && vector.kind != Operand::Vector)
+    return {&vector, 1};
+  require(vector.kind == Operand::Vector && vector.elements.size() == count,
+          concat("a vector of ", count));
+  return vector.elements;
+}
+
 void Statement::checkWidth(const Operand &operand, Type type,
                            Width width) const {
   if (operand.bits < type.bits ||
       (width == Width::Exact && operand.bits != type.bits))
-    reject("'", spelling, "': expected a register of ", type.bits,
-           " bits, but ", operand.name, " has ", operand.bits);
+    refuse("expected a register of ", type.bits, " bits, but ", operand.name,
+           " has ", operand.bits);
 }
 
 void Statement::addDest(const Operand &operand, Type type, Width width) {
@@ -154,9 +170,9 @@ void Statement::addSource(const Operand &operand, Type type, Width width) {
     return operand.row == zeroRow ? constant(operand.value)
                                   : in.rows.push_back(operand.row);
   case Operand::Label:
-    reject("'", spelling, "': '", operand.name, "' is not declared");
+    refuse("'", operand.name, "' is not declared");
   default:
-    require(false, "a register or an immediate");
+    refuse("expected a register or an immediate");
   }
 }
 
@@ -167,22 +183,12 @@ void Statement::source(Type type, Width width) {
 }
 
 void Statement::destVector(Type type, size_t count, Width width) {
-  if (count == 1 && peek().kind != Operand::Vector)
-    return dest(type, width);
-  const Operand &vector = next();
-  require(vector.kind == Operand::Vector && vector.elements.size() == count,
-          concat("a vector of ", count));
-  for (const Operand &element : vector.elements)
+  for (const Operand &element : nextVector(count))
     addDest(element, type, width);
 }
 
 void Statement::sourceVector(Type type, size_t count, Width width) {
-  if (count == 1 && peek().kind != Operand::Vector)
-    return source(type, width);
-  const Operand &vector = next();
-  require(vector.kind == Operand::Vector && vector.elements.size() == count,
-          concat("a vector of ", count));
-  for (const Operand &element : vector.elements)
+  for (const Operand &element : nextVector(count))
     addSource(element, type, width);
 }
 
@@ -220,6 +226,13 @@ Address Statement::address(Space space) {
   require(memory.kind == Operand::Memory && memory.elements.size() == 1,
           "an address in brackets");
   return addressOf(memory, space);
+}
+
+Address Statement::sharedAddress(bool isGeneric) {
+  Address result = address(isGeneric ? Space::Generic : Space::Shared);
+  if (isGeneric)
+    result.offset -= sharedWindow;
+  return result;
 }
 
 Address Statement::tensorAddress(size_t rank) {

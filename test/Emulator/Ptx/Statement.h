@@ -7,6 +7,7 @@
 #include "Ptx/Kernel.h"
 #include "Ptx/Lexer.h"
 
+#include <span>
 #include <unordered_map>
 
 namespace emu {
@@ -66,8 +67,9 @@ public:
   /// Where a branch goes; the parser resolves it.
   std::string_view label;
 
-  bool take(std::string_view modifier);
-  /// Returns the position in `choices` of the modifier taken, or -1.
+  /// Takes the first remaining modifier that is among `choices`, if any.
+  bool take(std::string_view choices) { return takeOneOf(choices) >= 0; }
+  /// The same, but returns its position in `choices`, or -1.
   int takeOneOf(std::string_view choices);
   unsigned needOneOf(std::string_view choices);
   /// Takes the first remaining type, which must be one of `choices`.
@@ -75,6 +77,9 @@ public:
   /// The same, and makes it the instruction's type.
   Type takeMainType(std::string_view choices);
   bool hasFloatType() const;
+  /// Takes a state space among `choices`, and makes it the instruction's.
+  /// Without one, that is `Generic`.
+  Space takeSpace(std::string_view choices);
 
   bool hasOperand() const { return cursor < operands.size(); }
   size_t operandsLeft() const { return operands.size() - cursor; }
@@ -97,6 +102,8 @@ public:
   void constant(Bits value) { in.rows.push_back(constants.rowOf(value)); }
   Bits immediate();
   Address address(Space space);
+  /// An address that must lie in shared memory, even if it is given as generic.
+  Address sharedAddress(bool isGeneric);
   /// `[map, {x, y}]`; appends the rows of the coordinates.
   Address tensorAddress(size_t rank);
   void branchTarget();
@@ -110,10 +117,17 @@ public:
   bool hasTarget(Target target) const { return kernel.target >= target; }
   void needTarget(Target target) const;
   void require(bool condition, std::string_view expectation) const;
+  /// Rejects the module, naming the instruction.
+  template <typename... Parts>
+  [[noreturn]] void refuse(const Parts &...parts) const {
+    reject("'", spelling, "': ", parts...);
+  }
   void finish() const;
 
 private:
   const Operand &next();
+  /// A single element needs no braces.
+  std::span<const Operand> nextVector(size_t count);
   Address addressOf(const Operand &memory, Space space) const;
   void addDest(const Operand &operand, Type type, Width width);
   void addSource(const Operand &operand, Type type, Width width);
