@@ -9,9 +9,6 @@
 
 namespace {
 
-constexpr CUresult failed = CUDA_ERROR_LAUNCH_FAILED;
-constexpr Shape oneThread = {.threads = 1};
-
 const std::string start = "setp.eq.u32 %p0, %t, 0; @%p0 "
                           "mbarrier.init.shared.b64 [%s+4088], 1; bar.sync 0;",
                   wait = waitFor("%s+4088", "0"),
@@ -277,11 +274,10 @@ TEST_F(BulkCopy, BadTensorMaps) {
   refuses(&Tensor::elementStride, 2, "element stride", unsupported);
 
   auto withNulls = [](CUtensorMap *result) {
-    testing::internal::CaptureStderr();
-    CUresult status =
-        cuTensorMapEncodeTiled(result, {}, 1, nullptr, nullptr, nullptr,
-                               nullptr, nullptr, {}, {}, {}, {});
-    return Outcome{status, testing::internal::GetCapturedStderr()};
+    return outcomeOf([&] {
+      return cuTensorMapEncodeTiled(result, {}, 1, nullptr, nullptr, nullptr,
+                                    nullptr, nullptr, {}, {}, {}, {});
+    });
   };
   EXPECT_TRUE(
       fails(withNulls(nullptr), CUDA_ERROR_INVALID_VALUE, "aligned to 64"));

@@ -11,6 +11,7 @@ add_executable(emulator-tests
   InstructionTest.cpp
   MbarrierTest.cpp
   PipelineTest.cpp
+  RaceTest.cpp
   WgmmaTest.cpp)
 target_link_libraries(emulator-tests PRIVATE cuda-emulator GTest::gtest_main Threads::Threads)
 # Optimising the tests would take longer than running them.

@@ -1,12 +1,11 @@
 // Each check catches a planted fault, and passes the kernel without it.
+// RaceTest.cpp does the same for races.
 
 #include "Harness.h"
 
 namespace {
 
 using Fault = Harness;
-constexpr CUresult failed = CUDA_ERROR_LAUNCH_FAILED;
-constexpr Shape twoWarps = {.threads = 64}, twoBlocks = {.blocks = 2};
 
 TEST_F(Fault, NamesItsPlaceAndSticks) {
   EXPECT_TRUE(fails(
@@ -159,174 +158,6 @@ TEST_F(Fault, EndlessLoop) {
   setenv("MOD_EMULATOR_STEP_LIMIT", "1000", 1);
   EXPECT_TRUE(fails(run("again: bra again;"), CUDA_ERROR_LAUNCH_TIMEOUT,
                     "1000 warp instructions"));
-}
-
-/// Initialises a word per thread, and points %r1 at thread `%t ^ distance`'s.
-std::string withPartner(unsigned distance) {
-  return "st.shared.b32 [%sT], -1; bar.sync 0; xor.b32 %r1, %sT, " +
-         std::to_string(4 * distance) + ";";
-}
-
-TEST_F(Fault, SharedRaces) {
-  const std::string read = "ld.shared.b32 %r0, [%r1];",
-                    write = "st.shared.b32 [%sT], %t;",
-                    overwrite = "st.shared.b32 [%r1], %t;",
-                    add = "red.shared.add.u32 [%r1], 1;";
-  const std::pair<std::string, std::string> hazards[] = {{write, read},
-                                                         {read, write},
-                                                         {write, overwrite},
-                                                         {write, add},
-                                                         {add, write}};
-  for (const auto &[first, second] : hazards) {
-    auto separated = [&](unsigned distance, const char *barrier) {
-      return run(
-          withPartner(distance).append(first).append(barrier).append(second),
-          twoWarps);
-    };
-    SCOPED_TRACE(first + second);
-    EXPECT_TRUE(passes(separated(0, "")));
-    EXPECT_TRUE(fails(separated(1, ""), failed, "race"));
-    EXPECT_TRUE(passes(separated(1, "bar.warp.sync -1;")));
-    EXPECT_TRUE(fails(separated(32, "bar.warp.sync -1;"), failed, "race"));
-    EXPECT_TRUE(passes(separated(32, "bar.sync 0;")));
-  }
-}
-
-TEST_F(Fault, RaceNamesTheOtherThread) {
-  EXPECT_TRUE(fails(run(withPartner(1) +
-                        "\nst.shared.b32 [%sT], 0;\nld.shared.b32 %r0, [%r1];"),
-                    failed, "thread 1 wrote there at PTX line 3"));
-}
-
-TEST_F(Fault, HarmlessSharingIsNoRace) {
-  EXPECT_TRUE(passes(
-      run("st.shared.b32 [%s], 0; bar.sync 0; red.shared.add.u32 [%s], 1;",
-          twoWarps)));
-  EXPECT_TRUE(passes(run(
-      "add.u32 %r0, %s, %t; st.shared.b8 [%r0], %t; ld.shared.b8 %r1, [%r0];",
-      twoWarps)));
-}
-
-TEST_F(Fault, PartialBarriersOrderOnlyTheirMembers) {
-  auto exchange = [&](unsigned distance, const char *barrier) {
-    return run(withPartner(distance) + "st.shared.b32 [%sT], %t;" + barrier +
-                   "ld.shared.b32 %r0, [%r1];",
-               {.threads = 128});
-  };
-  const char *halfBlocks =
-      "shr.u32 %r2, %t, 6; add.u32 %r2, %r2, 1; bar.sync %r2, 64;";
-  EXPECT_TRUE(passes(exchange(32, halfBlocks)));
-  EXPECT_TRUE(fails(exchange(64, halfBlocks), failed, "race"));
-  const char *halfWarps =
-      "and.b32 %r2, %t, 16; shl.b32 %r2, 0xFFFF, %r2; bar.warp.sync %r2;";
-  EXPECT_TRUE(passes(exchange(8, halfWarps)));
-  EXPECT_TRUE(fails(exchange(16, halfWarps), failed, "race"));
-}
-
-TEST_F(Fault, ArriveOrdersOnlyWhatCameBefore) {
-  std::string start = withPartner(32) + "setp.lt.u32 %p0, %t, 32;",
-              write = "@%p0 st.shared.b32 [%sT], 1;",
-              arrive = "@%p0 bar.arrive 1, 64;",
-              read = "@%p0 ret; bar.sync 1, 64; ld.shared.b32 %r0, [%r1];";
-  EXPECT_TRUE(passes(run(start + write + arrive + read, twoWarps)));
-  EXPECT_TRUE(
-      fails(run(start + arrive + write + read, twoWarps), failed, "race"));
-}
-
-TEST_F(Fault, ReadersMayArriveOneAfterAnother) {
-  auto overwrite = [&](const std::string &late) {
-    return run("st.shared.b32 [%s], 0; bar.sync 0; setp.lt.u32 %p0, %t, 64;"
-               "setp.lt.u32 %p1, %t, 32; @!%p0 bra writer;"
-               "ld.shared.b32 %r0, [%s]; bar.arrive 1, 96;" +
-                   late + "ret; writer: bar.sync 1, 96; st.shared.b32 [%s], 1;",
-               {.threads = 96});
-  };
-  EXPECT_TRUE(passes(overwrite("")));
-  EXPECT_TRUE(fails(overwrite("@%p1 ld.shared.b32 %r0, [%s];"), failed,
-                    "thread 0 read there"));
-}
-
-TEST_F(Fault, ConflictsBetweenBlocks) {
-  std::string first = "setp.eq.u32 %p0, %b, 0;";
-  EXPECT_TRUE(fails(run("st.global.b32 [%outT], %b;", twoBlocks), failed,
-                    "another block of this launch writes"));
-  EXPECT_TRUE(fails(
-      run(first +
-              "@%p0 st.global.b32 [%inT], 1; @!%p0 ld.global.b32 %r0, [%inT];",
-          twoBlocks),
-      failed, "conflicting global read"));
-  EXPECT_TRUE(fails(
-      run(first +
-              "@%p0 ld.global.b32 %r0, [%inT]; @!%p0 st.global.b32 [%inT], 1;",
-          twoBlocks),
-      failed, "another block of this launch reads"));
-  EXPECT_TRUE(fails(run(first + "@%p0 st.global.b32 [%inT], 1; @!%p0 "
-                                "red.global.add.u32 [%inT], 1;",
-                        twoBlocks),
-                    failed, "conflicting"));
-  EXPECT_TRUE(passes(run("red.global.add.u32 [%in], 1;", twoBlocks)));
-  // Each of four blocks has one byte of every word, and a fifth clashes.
-  std::string bytes = "and.b32 %r0, %b, 3; mad.wide.u32 %d0, %r0, 1, %outT; "
-                      "st.global.b8 [%d0], %b;";
-  EXPECT_TRUE(passes(run(bytes, {.blocks = 4})));
-  EXPECT_TRUE(passes(launch({.blocks = 4})));
-  EXPECT_TRUE(fails(launch({.blocks = 5}), failed, "block (4,0,0)"));
-}
-
-TEST_F(Fault, NonCoherentLoadOfAFreshWrite) {
-  std::string read = "ld.global.nc.b32 %r0, [%inT];";
-  EXPECT_TRUE(passes(run("st.global.b32 [%outT], 1;" + read)));
-  EXPECT_TRUE(
-      fails(run("st.global.b32 [%inT], 1;" + read), failed, "non-coherent"));
-}
-
-TEST_F(Fault, BlocksHandOverThroughAFenceAndAnAtomic) {
-  auto handOver = [&](const std::string &fence) {
-    return run("mad.wide.u32 %d0, %b, 4, %out; st.global.b32 [%d0], %b;" +
-                   fence +
-                   "atom.global.add.u32 %r0, [%in], 1; setp.eq.u32 %p0, %r0, "
-                   "2; @%p0 ld.global.v2.b32 {%r1, %r2}, [%out];",
-               {3, 1});
-  };
-  EXPECT_TRUE(passes(handOver("membar.gl;")));
-  EXPECT_TRUE(fails(handOver(""), failed, "conflicting"));
-}
-
-TEST_F(Fault, AsynchronousCopiesCompleteLate) {
-  const std::string copy = "cp.async.ca.shared.global [%sT], [%inT], 4;",
-                    commit = "cp.async.commit_group;",
-                    read = "ld.shared.b32 %r0, [%sT];";
-  auto wait = [](int groups) {
-    return "cp.async.wait_group " + std::to_string(groups) + ";";
-  };
-  for (const std::string &enough : {commit + wait(0), commit + commit + wait(1),
-                                    std::string("cp.async.wait_all;")})
-    EXPECT_TRUE(passes(run(std::string(copy).append(enough).append(read))))
-        << enough;
-  for (const std::string &tooLittle :
-       {commit, wait(0), commit + wait(1), commit + "bar.sync 0;"})
-    EXPECT_TRUE(fails(run(std::string(copy).append(tooLittle).append(read)),
-                      failed, "has not been waited for"))
-        << tooLittle;
-  EXPECT_TRUE(fails(run(copy + "st.shared.b32 [%sT], 0;"), failed,
-                    "premature shared write"));
-
-  // Another thread needs a barrier after the wait; one before does not do.
-  std::string start = withPartner(32), readOther = "ld.shared.b32 %r0, [%r1];",
-              barrier = "bar.sync 0;";
-  EXPECT_TRUE(passes(
-      run(start + copy + commit + wait(0) + barrier + readOther, twoWarps)));
-  EXPECT_TRUE(fails(
-      run(start + copy + commit + barrier + wait(0) + readOther, twoWarps),
-      failed, "premature"));
-  EXPECT_TRUE(
-      fails(run(withPartner(1) + copy + commit + barrier + wait(0) + readOther),
-            failed, "race"));
-  // A copy may land at once, so its buffer must be free when it is issued.
-  EXPECT_TRUE(fails(run(withPartner(1) + readOther + copy), failed,
-                    "thread 1 read there"));
-  EXPECT_TRUE(fails(run("cp.async.ca.shared.global [%sT], [%inT], 4, %t;"),
-                    CUDA_ERROR_ILLEGAL_INSTRUCTION, "source size"));
 }
 
 } // namespace

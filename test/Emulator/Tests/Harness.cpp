@@ -8,8 +8,11 @@
 #include <fstream>
 #include <numeric>
 
-using testing::internal::CaptureStderr;
-using testing::internal::GetCapturedStderr;
+Outcome outcomeOf(const std::function<CUresult()> &call) {
+  testing::internal::CaptureStderr();
+  CUresult status = call();
+  return {status, testing::internal::GetCapturedStderr()};
+}
 
 testing::AssertionResult passes(const Outcome &outcome) {
   return testing::AssertionResult(outcome.status == CUDA_SUCCESS &&
@@ -71,26 +74,30 @@ void Harness::reset() {
 }
 
 Outcome Harness::load(const std::string &text) {
-  CaptureStderr();
-  CUresult status = cuModuleLoadData(&module, text.c_str());
-  if (status == CUDA_SUCCESS)
-    status = cuModuleGetFunction(&function, module, "test");
-  return {status, GetCapturedStderr()};
+  return outcomeOf([&] {
+    CUresult status = cuModuleLoadData(&module, text.c_str());
+    return status == CUDA_SUCCESS
+               ? cuModuleGetFunction(&function, module, "test")
+               : status;
+  });
 }
 
 Outcome Harness::launch(Shape shape, CUstream stream) {
   void *parameters[] = {&in, &out, &map};
-  CaptureStderr();
-  CUresult status =
-      cuLaunchKernel(function, shape.blocks, 1, 1, shape.threads, 1, 1,
-                     shape.sharedBytes, stream, parameters, nullptr);
-  return {status, GetCapturedStderr()};
+  return outcomeOf([&] {
+    return cuLaunchKernel(function, shape.blocks, 1, 1, shape.threads, 1, 1,
+                          shape.sharedBytes, stream, parameters, nullptr);
+  });
+}
+
+Outcome Harness::resume(const std::string &body, Shape shape) {
+  Outcome loaded = check(body);
+  return loaded.status == CUDA_SUCCESS ? launch(shape) : loaded;
 }
 
 Outcome Harness::run(const std::string &body, Shape shape) {
   reset();
-  Outcome loaded = check(body);
-  return loaded.status == CUDA_SUCCESS ? launch(shape) : loaded;
+  return resume(body, shape);
 }
 
 std::vector<uint32_t> Harness::output(size_t count) const {
@@ -124,18 +131,13 @@ void HopperHarness::SetUp() {
 
 Outcome HopperHarness::encode(const Tensor &tensor) {
   std::vector<cuuint32_t> steps(tensor.sizes.size(), tensor.elementStride);
-  CaptureStderr();
-  CUresult status = cuTensorMapEncodeTiled(
-      &map, tensor.type, tensor.sizes.size(),
-      std::bit_cast<void *>(tensor.base), tensor.sizes.data(),
-      tensor.strides.data(), tensor.box.data(), steps.data(), tensor.interleave,
-      tensor.swizzle, tensor.promotion, tensor.fill);
-  return {status, GetCapturedStderr()};
-}
-
-Outcome HopperHarness::resume(const std::string &body, Shape shape) {
-  Outcome loaded = check(body);
-  return loaded.status == CUDA_SUCCESS ? launch(shape) : loaded;
+  return outcomeOf([&] {
+    return cuTensorMapEncodeTiled(
+        &map, tensor.type, tensor.sizes.size(),
+        std::bit_cast<void *>(tensor.base), tensor.sizes.data(),
+        tensor.strides.data(), tensor.box.data(), steps.data(),
+        tensor.interleave, tensor.swizzle, tensor.promotion, tensor.fill);
+  });
 }
 
 std::string waitFor(const std::string &mbarrier, const std::string &parity) {

@@ -8,12 +8,16 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
 struct Shape {
   unsigned blocks = 1, threads = 32, sharedBytes = 0;
 };
+
+constexpr Shape oneThread = {.threads = 1}, twoWarps = {.threads = 64},
+                twoBlocks = {.blocks = 2};
 
 /// The arguments of cuTensorMapEncodeTiled. The rank is that of `sizes`.
 struct Tensor {
@@ -34,6 +38,10 @@ struct Outcome {
   std::string message;
 };
 
+/// The status of most faults.
+constexpr CUresult failed = CUDA_ERROR_LAUNCH_FAILED;
+
+Outcome outcomeOf(const std::function<CUresult()> &call);
 testing::AssertionResult passes(const Outcome &outcome);
 testing::AssertionResult fails(const Outcome &outcome, CUresult status,
                                const std::string &text);
@@ -62,11 +70,14 @@ protected:
   void reset();
   Outcome load(const std::string &text);
   Outcome launch(Shape shape = {}, CUstream stream = nullptr);
-  /// Resets, loads and launches.
-  Outcome run(const std::string &body, Shape shape = {});
+  /// Loads the module around `body`.
   Outcome check(const std::string &body) {
     return load(moduleAround(body, target));
   }
+  /// Also launches it.
+  Outcome resume(const std::string &body, Shape shape = {});
+  /// The same after a reset.
+  Outcome run(const std::string &body, Shape shape = {});
 
   std::vector<uint32_t> output(size_t count) const;
   /// The counters' file, and one number from it.
@@ -98,8 +109,6 @@ protected:
   }
   /// Sets `map`.
   Outcome encode(const Tensor &tensor);
-  /// Loads and launches, with no reset.
-  Outcome resume(const std::string &body, Shape shape = {});
 };
 
 /// PTX that polls the mbarrier until the phase of that parity is complete.

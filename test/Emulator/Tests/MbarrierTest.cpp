@@ -5,8 +5,6 @@
 namespace {
 
 using Mbarrier = HopperHarness;
-constexpr CUresult failed = CUDA_ERROR_LAUNCH_FAILED;
-constexpr Shape twoWarps = {.threads = 64}, oneThread = {.threads = 1};
 
 const std::string at = "%s+1024",
                   arrive = "mbarrier.arrive.shared.b64 _, [%s+1024];",

@@ -9,7 +9,6 @@ namespace {
 
 using std::to_string;
 
-constexpr CUresult failed = CUDA_ERROR_LAUNCH_FAILED;
 constexpr Shape warpgroup = {.threads = 128};
 
 const std::string fence = "wgmma.fence.sync.aligned;",
