@@ -68,9 +68,12 @@ inline void SharedMemory::checkReadable(const Granule &granule,
     if (!hasLanded(granule, access))
       refuseInFlight(granule, access);
   } else if (granule.writers.time >= order.lastBarrier &&
-             !(access.atomic && granule.writer == Writer::Atomic) &&
              !hasLanded(granule, access)) {
-    checkOrder(granule.writers, access, "wrote");
+    const Accessors &rivals = access.atomic && granule.writer == Writer::Atomic
+                                  ? beforeAtomics[indexOf(granule)]
+                                  : granule.writers;
+    if (rivals.time >= order.lastBarrier)
+      checkOrder(rivals, access, "wrote");
   }
 }
 
@@ -179,7 +182,8 @@ void SharedMemory::store(const Access &access, const uint8_t *value,
       refuseInFlight(granule, access);
     if (granule.readers.time >= order.lastBarrier)
       checkOrder(granule.readers, access, "read");
-    if (granule.writers.time >= order.lastBarrier && !repeats()) {
+    if (granule.writers.time >= order.lastBarrier &&
+        (granule.writer == Writer::Atomic || !repeats())) {
       checkOrder(granule.writers, access, "wrote");
       granule.writers.time = 0;
     }
@@ -198,11 +202,14 @@ uint8_t *SharedMemory::update(const Access &access) {
   uint32_t offset = offsetOf(access);
   if (exact)
     checkAsyncReaders(offset, access);
+  beforeAtomics.resize(granules.size());
   for (Granule &granule : granulesAt(offset, access)) {
     checkReadable(granule, access);
     forgetLandedCopy(granule, access);
     if (granule.readers.time >= order.lastBarrier)
       checkOrder(granule.readers, access, "read");
+    if (granule.writer != Writer::Atomic)
+      beforeAtomics[indexOf(granule)] = std::exchange(granule.writers, {});
     join(granule.writers, access);
     granule.writer = Writer::Atomic;
   }

@@ -85,13 +85,16 @@ private:
   std::vector<uint8_t> bytes;
   unsigned shift;
   std::vector<Granule> granules;
+  /// Holds nothing from before the block-wide barrier at `historyStart`.
+  std::vector<Accessors> history;
+  uint32_t historyStart = 0;
+  /// For a granule whose writers are atomics, the writers before them, which
+  /// every further atomic must follow too. Empty until the first atomic.
+  std::vector<Accessors> beforeAtomics;
 
   /// Whether each access keeps its own time and threads. Block-wide barriers do
   /// not need that, nor the tables below, and run faster without.
   bool exact;
-  /// Holds nothing from before the block-wide barrier at `historyStart`.
-  std::vector<Accessors> history;
-  uint32_t historyStart = 0;
   std::vector<Stamp> stamps;
   /// For each chunk, the last read from each queue.
   std::vector<std::vector<Stamp>> asyncReaders;

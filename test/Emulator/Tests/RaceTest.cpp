@@ -53,6 +53,27 @@ TEST_F(Race, HarmlessSharingIsNoRace) {
       twoWarps)));
 }
 
+TEST_F(Race, EveryAtomicMustFollowTheStore) {
+  // Thread 0's own atomic comes first, and is in order.
+  auto count = [&](const std::string &barrier) {
+    return run("setp.eq.u32 %p0, %t, 0; @%p0 st.shared.b32 [%s], 0;" + barrier +
+                   "\nred.shared.add.u32 [%s], 1;",
+               twoWarps);
+  };
+  EXPECT_TRUE(passes(count("bar.sync 0;")));
+  EXPECT_TRUE(fails(count(""), failed, "thread (1,0,0): race"));
+  EXPECT_TRUE(fails(count("bar.warp.sync -1;"), failed,
+                    "thread 0 wrote there at PTX line 2"));
+}
+
+TEST_F(Race, AStoreDoesNotRepeatAnAtomic) {
+  EXPECT_TRUE(fails(run("st.shared.b32 [%s], 0; bar.sync 0;"
+                        "setp.eq.u32 %p0, %t, 0;"
+                        "@%p0 red.shared.add.u32 [%s], 1;"
+                        "@!%p0 st.shared.b32 [%s], 1;"),
+                    failed, "race on a shared write"));
+}
+
 TEST_F(Race, PartialBarriersOrderOnlyTheirMembers) {
   auto exchange = [&](unsigned distance, const char *barrier) {
     return run(withPartner(distance) + "st.shared.b32 [%sT], %t;" + barrier +
