@@ -58,6 +58,22 @@ void Ordering::syncBlock() {
     clocks[warp].all = pooled;
 }
 
+Ordering::LaneTimes Ordering::knownTo(const WarpClock &clock,
+                                      LaneMask lanes) const {
+  LaneTimes known;
+  for (unsigned other = 0; other < warpSize; ++other) {
+    uint32_t time = now;
+    if (!(lanes >> other & 1)) {
+      time = clock.whole;
+      forEachLane(lanes, [&](unsigned lane) {
+        time = std::max(time, clock.byLane[lane][other]);
+      });
+    }
+    known[other] = time;
+  }
+  return known;
+}
+
 void Ordering::syncLanes(unsigned warp, LaneMask lanes) {
   WarpClock &clock = clocks[warp];
   ++now;
@@ -69,9 +85,8 @@ void Ordering::syncLanes(unsigned warp, LaneMask lanes) {
   }
   if (clock.someLanes & lanes)
     clock.someLanes |= lanes;
-  forEachLane(lanes, [&](unsigned a) {
-    forEachLane(lanes, [&](unsigned b) { clock.pairs[a][b] = now; });
-  });
+  LaneTimes known = knownTo(clock, lanes);
+  forEachLane(lanes, [&](unsigned lane) { clock.byLane[lane] = known; });
 }
 
 void Ordering::release(unsigned warp, LaneMask lanes, Horizon &barrier) {
@@ -80,16 +95,9 @@ void Ordering::release(unsigned warp, LaneMask lanes, Horizon &barrier) {
   barrier.merge(clock.all);
   if (clock.someLanes & lanes)
     barrier.merge(clock.some);
-  for (unsigned other = 0; other < warpSize; ++other) {
-    uint32_t time = now;
-    if (!(lanes >> other & 1)) {
-      time = clock.whole;
-      forEachLane(lanes, [&](unsigned lane) {
-        time = std::max(time, clock.pairs[lane][other]);
-      });
-    }
-    barrier.raise(warp * warpSize + other, time);
-  }
+  LaneTimes known = knownTo(clock, lanes);
+  for (unsigned lane = 0; lane < warpSize; ++lane)
+    barrier.raise(warp * warpSize + lane, known[lane]);
 }
 
 Horizon &Ordering::knowledgeOf(unsigned warp, LaneMask lanes) {
@@ -131,7 +139,7 @@ bool Ordering::follows(const Access &access, uint32_t slot,
   if (unsigned lane = slot % warpSize;
       slot / warpSize == access.warp &&
       (lane == access.lane || time < clock.whole ||
-       time < clock.pairs[access.lane][lane]))
+       time < clock.byLane[access.lane][lane]))
     return true;
   return time < clock.all[slot] ||
          (clock.someLanes >> access.lane & 1 && time < clock.some[slot]);

@@ -88,15 +88,21 @@ public:
   uint32_t now = 0, blockStart = 0, lastBarrier = 0;
 
 private:
+  /// For each lane of a warp, the time before which its accesses are known.
+  using LaneTimes = std::array<uint32_t, warpSize>;
+
   struct WarpClock {
     /// What every lane knows, and what only `someLanes` do.
     Horizon all, some;
     LaneMask someLanes = 0;
-    /// The last time that all lanes, and that each two lanes, synchronised.
+    /// The last time that all lanes synchronised.
     uint32_t whole = 0;
-    std::array<std::array<uint32_t, warpSize>, warpSize> pairs = {};
+    /// What each lane has learnt from barriers with only some of the others.
+    std::array<LaneTimes, warpSize> byLane = {};
   };
 
+  /// What the lanes know of their own warp, between them.
+  LaneTimes knownTo(const WarpClock &clock, LaneMask lanes) const;
   Horizon &knowledgeOf(unsigned warp, LaneMask lanes);
 
   unsigned threads;

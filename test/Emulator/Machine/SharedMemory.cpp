@@ -143,7 +143,7 @@ inline void SharedMemory::join(Accessors &accessors, const Access &access) {
   } else if (accessors.warps == warp &&
              accessors.time < order.lastWarpBarrier(access.warp)) {
     accessors = {now, warp, lane, access.line, accessors.older};
-  } else if (exact && (accessors.warps != warp || accessors.time != now)) {
+  } else if (accessors.warps == warp ? accessors.time != now : exact) {
     archive(accessors);
     accessors = {now, warp, lane, access.line, accessors.older};
   } else {

@@ -92,8 +92,8 @@ private:
   /// every further atomic must follow too. Empty until the first atomic.
   std::vector<Accessors> beforeAtomics;
 
-  /// Whether each access keeps its own time and threads. Block-wide barriers do
-  /// not need that, nor the tables below, and run faster without.
+  /// Whether the accesses of different warps are kept apart. Block-wide
+  /// barriers do not need that, nor the tables below, and run faster without.
   bool exact;
   std::vector<Stamp> stamps;
   /// For each chunk, the last read from each queue.

@@ -90,6 +90,31 @@ TEST_F(Race, PartialBarriersOrderOnlyTheirMembers) {
   EXPECT_TRUE(fails(exchange(16, halfWarps), failed, "race"));
 }
 
+TEST_F(Race, PartialWarpBarriersFormChains) {
+  auto relay = [&](const std::string &barriers) {
+    return run("setp.eq.u32 %p0, %t, 0; setp.eq.u32 %p2, %t, 2;"
+               "@%p0 st.shared.b32 [%s], 1;" +
+                   barriers + "@%p2 ld.shared.b32 %r0, [%s];",
+               {.threads = 3});
+  };
+  std::string lower = "@!%p2 bar.warp.sync 3;",
+              upper = "@!%p0 bar.warp.sync 6;";
+  EXPECT_TRUE(passes(relay(lower + upper)));
+  EXPECT_TRUE(fails(relay(upper + lower), failed, "race"));
+}
+
+TEST_F(Race, AReadKeepsItsSideOfAPartialWarpBarrier) {
+  auto overwrite = [&](const std::string &guard) {
+    return run("st.shared.b32 [%s], 0; bar.sync 0; setp.eq.u32 %p0, %t, 0;"
+               "ld.shared.b32 %r0, [%s]; bar.warp.sync 3;" +
+                   guard +
+                   "ld.shared.b32 %r0, [%s]; @%p0 st.shared.b32 [%s], 1;",
+               {.threads = 2});
+  };
+  EXPECT_TRUE(passes(overwrite("@%p0 ")));
+  EXPECT_TRUE(fails(overwrite("@!%p0 "), failed, "thread 1 read there"));
+}
+
 TEST_F(Race, ArriveOrdersOnlyWhatCameBefore) {
   std::string start = withPartner(32) + "setp.lt.u32 %p0, %t, 32;",
               write = "@%p0 st.shared.b32 [%sT], 1;",
