@@ -136,20 +136,23 @@ void GlobalMemory::checkConflicts(Allocation &allocation,
                         << offset % 4;
        bytes; bytes >>= 4, ++word) {
     if (word->block != block) {
-      bool ordered = word->block < firstBlock ||
-                     (subscribed && published[word->block - firstBlock]);
+      // No hand-over refreshes the cache that ld.global.nc reads.
+      bool ordered =
+          word->block < firstBlock || (subscribed && !access.nonCoherent &&
+                                       published[word->block - firstBlock]);
       unsigned earlier = word->block < firstBlock ? 0 : word->byEarlierBlocks;
       *word = {block, 0,
                static_cast<uint16_t>(ordered ? earlier
                                              : earlier | word->byThatBlock)};
     }
+    if (access.nonCoherent &&
+        ((word->byThatBlock | word->byEarlierBlocks) & (bytes & 15) * rivals))
+      access.refuse(CUDA_ERROR_LAUNCH_FAILED, "non-coherent", "global",
+                    "this launch has written there");
     if (unsigned clash = word->byEarlierBlocks & (bytes & 15) * rivals)
       access.refuse(CUDA_ERROR_LAUNCH_FAILED, "conflicting", "global",
                     clash >> 8 ? "another block of this launch writes there"
                                : "another block of this launch reads there");
-    if (access.nonCoherent && (word->byThatBlock & (bytes & 15) * rivals))
-      access.refuse(CUDA_ERROR_LAUNCH_FAILED, "non-coherent", "global",
-                    "this launch has written there");
     word->byThatBlock |= (bytes & 15) * own;
   }
 }

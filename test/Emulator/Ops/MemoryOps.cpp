@@ -71,10 +71,9 @@ static void decodeLoadOrStore(Statement &s) {
                          : "global shared shared::cta local");
   int order = s.takeOneOf(isLoad ? "weak volatile relaxed acquire"
                                  : "weak volatile relaxed release");
-  if (order >= 2)
-    s.needOneOf("cta gpu sys");
+  bool reachesOtherBlocks = order >= 2 && s.needOneOf("cta gpu sys") > 0;
   s.in.modes.flag = order >= 1;
-  s.in.modes.releases = order == 3;
+  s.in.modes.releases = order == 3 && reachesOtherBlocks;
   s.take(isLoad ? "ca cg cs lu cv" : "wb cg cs wt");
   s.take("L1::evict_normal L1::evict_unchanged L1::evict_first "
          "L1::evict_last L1::no_allocate");
@@ -167,9 +166,11 @@ static void decodeAtomic(Statement &s) {
   Modes &m = s.in.modes;
   bool returns = s.opcode == "atom";
   Space space = s.takeSpace("global shared shared::cta");
-  m.releases = s.takeOneOf(returns ? "relaxed acquire release acq_rel"
-                                   : "relaxed relaxed release") >= 2;
-  s.takeOneOf("cta gpu sys");
+  bool reachesOtherBlocks = s.takeOneOf("cta gpu sys") != 0;
+  if (s.take(returns ? "release acq_rel" : "release"))
+    m.releases = reachesOtherBlocks;
+  else
+    s.take(returns ? "relaxed acquire" : "relaxed");
   m.variant = s.needOneOf(returns ? "add min max inc dec and or xor exch cas"
                                   : "add min max inc dec and or xor");
   Type type = s.takeMainType(m.variant == Add ? "u32 s32 u64 f32 f64 f16 f16x2"

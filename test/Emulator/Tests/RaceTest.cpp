@@ -173,15 +173,37 @@ TEST_F(Race, NonCoherentLoadOfAFreshWrite) {
 }
 
 TEST_F(Race, BlocksHandOverThroughAFenceAndAnAtomic) {
-  auto handOver = [&](const std::string &fence) {
+  // The last of three blocks reads what the other two wrote.
+  auto handOver = [&](const std::string &atomic,
+                      const std::string &load = "ld.global") {
     return run("mad.wide.u32 %d0, %b, 4, %out; st.global.b32 [%d0], %b;" +
-                   fence +
-                   "atom.global.add.u32 %r0, [%in], 1; setp.eq.u32 %p0, %r0, "
-                   "2; @%p0 ld.global.v2.b32 {%r1, %r2}, [%out];",
+                   atomic +
+                   ".global.add.u32 %r0, [%in], 1; setp.eq.u32 %p0, %r0, 2;"
+                   "@%p0 " +
+                   load + ".v2.b32 {%r1, %r2}, [%out];",
                {3, 1});
   };
-  EXPECT_TRUE(passes(handOver("membar.gl;")));
-  EXPECT_TRUE(fails(handOver(""), failed, "conflicting"));
+  for (const char *atomic :
+       {"membar.gl; atom", "atom.acq_rel", "atom.acq_rel.gpu"})
+    EXPECT_TRUE(passes(handOver(atomic))) << atomic;
+  for (const char *atomic : {"atom", "membar.cta; atom", "atom.acq_rel.cta"})
+    EXPECT_TRUE(fails(handOver(atomic), failed, "conflicting")) << atomic;
+  EXPECT_TRUE(fails(handOver("membar.gl; atom", "ld.global.nc"), failed,
+                    "non-coherent"));
+}
+
+TEST_F(Race, AReleasingStoreHandsOverWithinItsScope) {
+  auto handOver = [&](const std::string &scope) {
+    return run(
+        "setp.eq.u32 %p0, %b, 0; @%p0 st.global.b32 [%out], 1;"
+        "@%p0 st.release." +
+            scope +
+            ".global.b32 [%in], 1; @%p0 ret;"
+            "ld.acquire.gpu.global.b32 %r0, [%in]; ld.global.b32 %r0, [%out];",
+        {2, 1});
+  };
+  EXPECT_TRUE(passes(handOver("gpu")));
+  EXPECT_TRUE(fails(handOver("cta"), failed, "conflicting"));
 }
 
 TEST_F(Race, AsynchronousCopiesCompleteLate) {
