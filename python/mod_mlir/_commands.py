@@ -7,7 +7,11 @@ from ._tools import find_tool
 
 
 def _become(name: str) -> None:
-    os.execv(find_tool(name), [name, *sys.argv[1:]])
+    tool = find_tool(name)
+    # Without the compiled tool, as after an editable install, what PATH offers is this very command.
+    if os.path.realpath(tool) == os.path.realpath(sys.argv[0]):
+        sys.exit(f"error: cannot find {name}; run scripts/build, or install the package again")
+    os.execv(tool, [name, *sys.argv[1:]])
 
 
 def mod_opt() -> None:

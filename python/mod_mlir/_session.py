@@ -103,6 +103,18 @@ def _read_entry(entry: _Entry) -> Entry:
     return Entry(entry.name.decode(), _read_ports(inputs), _read_ports(outputs))
 
 
+def _open_library(path: str) -> ctypes.CDLL:
+    """dlopen would answer a name that it knows with the old library, even if the file has been rebuilt since.
+
+    So the name spells the file's inode, in bits of "/." and "//" that leave the path the same.
+    """
+    name = "".join("/." if bit == "1" else "//" for bit in f"{os.stat(path).st_ino:b}") + path
+    try:
+        return ctypes.CDLL(name)
+    except OSError as error:
+        raise OSError(str(error).removeprefix(f"{name}: ")) from None
+
+
 def _close(api: ctypes.CDLL, model: c_void_p, session: c_void_p) -> None:
     api.mod_session_free(session)
     api.mod_model_free(model)
@@ -116,18 +128,22 @@ class Session:
     """
 
     def __init__(self, path: PathLike, threads: int = 0) -> None:
+        absolute = os.path.abspath(path)
         try:
-            self._api = api = ctypes.CDLL(os.path.abspath(path))
+            self._api = api = _open_library(absolute)
             api.mod_get_program.restype = c_void_p
             api.mod_model_target.restype = api.mod_last_error.restype = c_char_p
-        except (OSError, AttributeError) as error:
-            raise Error(f"cannot load {os.fspath(path)}: {error}") from None
+        except OSError as error:
+            raise Error(f"cannot load {os.fspath(path)}: {error.strerror or error}") from None
+        except AttributeError:
+            raise Error(f"cannot load {os.fspath(path)}: it is not a library of mod-compile") from None
         api.mod_session_workspace_bytes.restype = c_size_t
         self._lock = threading.RLock()
         self._model, self._session = c_void_p(), c_void_p()
         # At exit a daemon thread may still be running it.
         weakref.finalize(self, _close, api, self._model, self._session).atexit = False
-        self._check(api.mod_model_load(c_void_p(api.mod_get_program()), None, byref(self._model)))
+        weights = os.fsencode(f"{absolute}.weights")
+        self._check(api.mod_model_load(c_void_p(api.mod_get_program()), weights, byref(self._model)))
         self._check(api.mod_session_create(self._model, threads, byref(self._session)))
         self._inputs = _read_ports(_read_array(api.mod_model_inputs, self._model, _Port))
         self._outputs = _read_ports(_read_array(api.mod_model_outputs, self._model, _Port))

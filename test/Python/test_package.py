@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import mod_mlir
-from harness import assert_close, run_onnxruntime, write_text_model
+from harness import assert_close, build, run_onnxruntime, write_text_model
 from mod_mlir._tools import run_tool
 from transformer import make_inputs
 
@@ -36,6 +36,15 @@ def model(dense):
 
 def test_compiling_just_in_time(dense, model):
     assert_close(model(**FEED)["output"], run_onnxruntime(dense, FEED)["output"], REAL)
+
+
+def test_a_rebuilt_library_loads_beside_the_old_one(tmp_path):
+    def rebuild(op, factor):
+        text = f"g (float[n, 1] x) => (float[n, 2] y) {{ p = MatMul(x, w) y = {op}(p) }}"
+        return build(write_text_model(tmp_path / "m.onnx", text, weights={"w": np.array([[factor, 0]], "f4")}))
+
+    models = [rebuild("Abs", 2), rebuild("Neg", 2), rebuild("Neg", 3)]
+    assert [each(x=np.ones((1, 1), "f4"))["y"][0, 0] for each in models] == [2, -2, -3]
 
 
 def test_dlpack_in_and_out(model):
@@ -141,6 +150,15 @@ def test_the_commands_become_the_tools():
         command = start_python(f"from {module} import {function}; {function}()", "--help")
         assert f"usage: {name}" in command.communicate()[0].decode().lower()
     assert f"VERSION {project['version']} " in (ROOT / "CMakeLists.txt").read_text()
+
+
+def test_a_command_without_its_tool_does_not_become_itself(tmp_path):
+    shutil.copytree(ROOT / "python/mod_mlir", tmp_path / "site/mod_mlir")
+    (script := tmp_path / "mod-opt").write_text(f"#!{sys.executable}\nimport mod_mlir._commands as c; c.mod_opt()")
+    script.chmod(0o755)
+    environment = {"PYTHONPATH": str(tmp_path / "site"), "PATH": str(tmp_path)}
+    done = subprocess.run([script], env=environment, capture_output=True, text=True, check=False, timeout=20)
+    assert done.returncode == 1 and done.stderr.startswith("error: cannot find mod-opt")
 
 
 def test_tensors_stay_on_the_gpu(tmp_path):

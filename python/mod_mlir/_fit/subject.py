@@ -174,11 +174,7 @@ class Subject:
         return Differentiable(Kernels(library, self._threads, torch.device("cpu")))
 
     def _build(self, passes: Sequence[str], *flags: str) -> Path:
-        """Removes the last library, which stays mapped for as long as it is used."""
-        older = list(self.folder.glob("library-*"))
-        number = 1 + max((int(re.sub(r"\D", "", file.name)) for file in older), default=0)
-        for file in older:
-            file.unlink()
-        library, pipeline = self.folder / f"library-{number}.so", ",".join(["mod-drop-cache", *passes])
+        """Replaces the last library, which stays mapped for as long as it is used."""
+        library, pipeline = self.folder / "library.so", ",".join(["mod-drop-cache", *passes])
         run_tool("mod-compile", "model.mlir", f"--passes={pipeline}", *flags, "-o", library, cwd=self.folder)
         return library
