@@ -172,6 +172,7 @@ def test_images_within_the_minutes(tmp_path):
         ("--flops=0.5 --column=a,b,c", "option '--column'"),
         ("--flops=0.5 --separator=ab", "option '--separator'"),
         ("--flops=0.5 --encoding=klingon", "option '--encoding'"),
+        ("--flops=0.5 --encoding=base64", "option '--encoding'"),
         ("--flops=0.5 --second-data=text.txt", "needs --report"),
     ],
 )
@@ -201,6 +202,8 @@ def test_bad_files(folder, tmp_path):
     refuse(r"expected 'input_ids' to be int64\[-1, -1\], got float64\[4, 8\]", data=tmp_path / "a.npz")
     np.savez(tmp_path / "a.npz", **make_inputs([8]))
     refuse("too few samples", data=tmp_path / "a.npz")
+    (short := tmp_path / "short.txt").write_text("w1 w2 w3")
+    refuse(r"short\.txt is too short to give a sample", second_data=short, report=tmp_path / "report.html", steps=0)
     (tmp_path / "out.onnx.checkpoint").write_text("notes")
     refuse("is damaged, or is not a checkpoint")
     assert not (tmp_path / "out.onnx").exists()

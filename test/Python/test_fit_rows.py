@@ -83,6 +83,8 @@ def test_options(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": ', {}, "a.jsonl:2: not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": 3}', {}, "a.jsonl:2: expected text in 'text', got 3"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', {"column": "text"}, "a.jsonl:2: expected one column 'text'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "cut \\ud83d"}', {}, "a.jsonl:2: .* is half of a character"),
+        ("a.json", '["a", "\\ude00"]', {}, "a.json:1: item 2: .* is half of a character"),
         ("a.jsonl", "7", {}, "expected an object"),
     ],
 )

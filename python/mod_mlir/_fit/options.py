@@ -3,7 +3,6 @@
 # ruff: noqa: RUF009
 # `_option` returns a field.
 
-import codecs
 import math
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, field, fields
@@ -63,7 +62,7 @@ class Options:
         if self.separator is not None and len(self.delimiter) != 1:
             self._reject("separator", "one character")
         try:
-            b"".decode(codecs.lookup(self.encoding or "utf-8").name)
+            "".encode(self.encoding or "utf-8")
         except LookupError:
             self._reject("encoding", "an encoding such as cp1252")
 

@@ -81,7 +81,7 @@ def _list(names: Sequence[str]) -> str:
 def _read_json(path: Path, text: str, wanted: Sequence[str]) -> Iterator[Row]:
     for place, record in _parse_json(path, text):
         if isinstance(record, str) and not wanted:
-            yield (record,)
+            yield (_check_whole(place, record),)
             continue
         if not isinstance(record, dict) or not record:
             raise Error(f"{place}: expected an object with text in it, got {json.dumps(record)[:40]}")
@@ -90,7 +90,14 @@ def _read_json(path: Path, text: str, wanted: Sequence[str]) -> Iterator[Row]:
         for name, value in chosen:
             if not isinstance(value, str | None):
                 raise Error(f"{place}: expected text in '{name}', got {json.dumps(value)[:40]}")
-        yield tuple(value or "" for _, value in chosen)
+        yield tuple(_check_whole(place, value or "") for _, value in chosen)
+
+
+def _check_whole(place: str, text: str) -> str:
+    """JSON can escape one half of a surrogate pair, which no tokenizer takes."""
+    if half := re.search("[\ud800-\udfff]", text):
+        raise Error(f"{place}: {json.dumps(half[0])} is half of a character; mend or remove this text")
+    return text
 
 
 def _parse_json(path: Path, text: str) -> Iterator[tuple[str, Any]]:

@@ -121,6 +121,8 @@ class Run:
         self._second = None
         if options.second_data:
             self._second = Data.shuffle(open_source(options.second_data, subject, options), options.seed)
+            if not self._second.samples:
+                raise Error(f"{options.second_data} is too short to give a sample; add text, or lower --length")
         self._savings = subject.find_savings(self._data.get_typical())
         self._checkpoint = Checkpoint(self._target, make_key(subject.weights, options))
 
