@@ -61,9 +61,9 @@ def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
     options = Options(**task.get_options(args.data, folder), flops=task.flops, threads=args.threads)
     subject = Subject(fetch(task.model), folder, options)
     data = Data.shuffle(open_source(options.data, subject, options), options.seed)
-    select = options.select
-    survey = measure_units(subject, data, itertools.islice(data.batches(), PROBED_BATCHES[task.kind]), select, 0)
-    savings = subject.find_savings(data.get_typical())
+    select, savings = options.select, subject.find_savings(data.get_typical())
+    probed = itertools.islice(data.batches(), PROBED_BATCHES[task.kind])
+    survey = measure_units(subject, savings, data.source, probed, options)
     lessons = [(each, subject.teach(each)) for each in itertools.islice(data.repeat(0), args.steps or task.steps)]
 
     def train(routers: Survey, plan: Plan) -> Counted:

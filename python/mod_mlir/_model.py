@@ -110,7 +110,8 @@ class Model(Runner):
         joined = [np.concatenate([row, np.array(new, np.int64)]) for row, new in zip(rows, made, strict=True)]
         if isinstance(prompts, Sequence):
             return joined
-        return np.stack([np.pad(row, (0, max(map(len, joined)) - len(row)), "edge") for row in joined])
+        longest = max(map(len, joined))
+        return np.stack([np.pad(row, (0, longest - len(row)), "edge") for row in joined])
 
     def _continue(self, rows: list[Tokens], sampling: _Sampling, on_token: OnToken | None) -> list[list[int]]:
         made: list[list[int]] = [[] for _ in rows]

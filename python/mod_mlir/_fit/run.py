@@ -4,7 +4,7 @@ import itertools
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from .._tools import Error, PathLike
 from . import report, review, trials
 from .checkpoint import Checkpoint, make_key, replacing
 from .clock import Clock
-from .data import Batch, Data
+from .data import Batch, Data, Source
 from .options import Options
 from .plan import Frontier, Plan, Survey
 from .probe import Probe
@@ -24,7 +24,7 @@ from .result import FitResult
 from .scores import Contestant, evaluate, find_collapses
 from .sources import open_source
 from .student import Student
-from .subject import Subject
+from .subject import Saving, Subject, Unit
 from .survey import make_survey
 
 # Shares of the time.
@@ -83,14 +83,15 @@ def _check_paths(source: Path, target: Path, options: Options) -> None:
         inputs.append(path)
 
 
-def measure_units(subject: Subject, data: Data, batches: Iterable[Batch], select: str, seed: int) -> Survey:
-    savings = subject.find_savings(data.get_typical())
-    probe = Probe(subject, savings, seed)
+def measure_units(
+    subject: Subject, savings: Mapping[Unit, Saving], source: Source, batches: Iterable[Batch], options: Options
+) -> Survey:
+    probe = Probe(subject, savings, options.seed)
     for batch in batches:
-        probe.add(batch, data.source.count_tokens(batch))
+        probe.add(batch, source.count_tokens(batch))
         if sum(probe.lengths) >= min(_PROBED_TOKENS, _PROBED_BYTES / probe.bytes_per_token):
             break
-    return make_survey(probe, subject, savings, select)
+    return make_survey(probe, subject, savings, options.select)
 
 
 class Run:
@@ -132,7 +133,7 @@ class Run:
             clock.show(f"resuming from {self._checkpoint.path}")
         else:
             batches = clock.ration(self._data.batches(), _PROBING, "measuring the units")
-            survey = measure_units(subject, self._data, batches, options.select, options.seed)
+            survey = measure_units(subject, self._savings, self._data.source, batches, options)
             self._state = _State(self._try_plans(survey) if subject.generates else survey)
         self._frontier = Frontier.of(self._state.survey, options.select)
 

@@ -42,7 +42,7 @@ class _Tokens:
         self._starts = (counts.cumsum(0) - counts)[self._sequences]
         positions, self._lengths = torch.arange(len(self._starts)) - self._starts, counts[self._sequences]
         self._runs = (positions % _RUN == 0).cumsum(0) - 1
-        self._rows, self._select, self._least = probe.rows, select, 1 + subject.pools_last
+        self._rows, self._select = probe.rows, select
         self._always = (positions == 0) & subject.is_causal
         self._kept = (positions == 0) | ((positions == self._lengths - 1) & subject.pools_last)
         if self._kept.all():

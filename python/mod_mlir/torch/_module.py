@@ -209,8 +209,7 @@ class Module(nn.Module):  # type: ignore[misc]
         return state | {"_libraries": {}, "_side_outputs": {}, "_launches": None}
 
     def _list_passes(self) -> list[str]:
-        selection = f"{{select={self.select}}}" if self.select else ""
-        passes = [f"mod-set{selection}"] if selection else []
+        passes = [f"mod-set{{select={self.select}}}"] if self.select else []
         if (self.capacity is not None or self.threshold is not None) and not self._snapshot.has_controls:
             passes.append("mod-add-controls")
         if self.budget is not None:
