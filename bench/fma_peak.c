@@ -1,10 +1,10 @@
 /* Prints the GFLOP/s of back-to-back FMAs on the given number of threads, or
    with -DIN_BF16 those of dot products of bf16. */
 
+#include "gauge.h"
+
 #include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <time.h>
 
 #ifdef __AVX512F__
 enum { lanes = 16 };
@@ -16,7 +16,7 @@ enum { products = 2 };
 #else
 enum { products = 1 };
 #endif
-enum { chains = 12, steps = 50000000, mostThreads = 1024 };
+enum { chains = 12, steps = 50000000 };
 typedef float Vector __attribute__((vector_size(4 * lanes)));
 
 static void *spin(void *unused) {
@@ -37,16 +37,8 @@ static void *spin(void *unused) {
   return unused;
 }
 
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 int main(int argc, char **argv) {
-  long count = argc > 1 ? strtol(argv[1], NULL, 10) : 1;
-  if (count < 1 || count > mostThreads)
-    return 1;
+  long count = readThreadCount(argc, argv);
   pthread_t threads[mostThreads];
   double start = now();
   for (long i = 0; i < count; ++i)

@@ -1,12 +1,12 @@
 /* Prints the GB/s at which the given number of threads read 512 MB, at best. */
 
+#include "gauge.h"
+
 #include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/mman.h>
-#include <time.h>
 
-enum { bytes = 512 << 20, passes = 5, mostStreams = 8, mostThreads = 1024 };
+enum { bytes = 512 << 20, passes = 5, mostStreams = 8 };
 typedef long Line __attribute__((vector_size(64)));
 
 struct Share {
@@ -26,17 +26,11 @@ static void *readShare(void *argument) {
   return NULL;
 }
 
-static double now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 int main(int argc, char **argv) {
-  long count = argc > 1 ? strtol(argv[1], NULL, 10) : 1;
+  long count = readThreadCount(argc, argv);
   Line *lines = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (count < 1 || count > mostThreads || lines == MAP_FAILED)
+  if (lines == MAP_FAILED)
     return 1;
   madvise(lines, bytes, MADV_HUGEPAGE);
   for (size_t i = 0; i < bytes / sizeof(Line); ++i)
