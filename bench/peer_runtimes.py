@@ -139,7 +139,9 @@ def in_iree(case: Case, precision: str) -> list[Run]:
             flags += [f"--iree-global-opt-demote-contraction-inputs-{each}" for each in ("type=bf16", "operations=all")]
         done = subprocess.run([tools / "iree-compile", imported, *flags, "-o", module], check=False)
         imported.unlink()
-        if done.returncode:
+        if done.returncode:  # If it was killed, as for memory, it has said nothing and may have left half a file.
+            print(f"warning: iree-compile ended with status {done.returncode}, without {module}", file=sys.stderr)
+            module.unlink(missing_ok=True)
             return []
     runtime.flags.parse_flags(f"--task_topology_group_count={case.threads}")
     function, feed = runtime.load_vm_flatbuffer_file(str(module), driver="local-task").main_graph, case.feed
