@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import logging
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -19,11 +18,14 @@ from safetensors.numpy import save_file
 import decode_peers
 import mod_mlir
 from decode_peers import BLOCK, Ours
-from decoder_shapes import SHAPES, Decoder, Shape
+from folders import open_folder
 from machine import gauge_bandwidth, race, time_in_turns
 from mod_mlir._tools import run_tool
 from peer_runtimes import open_in_onnxruntime, open_in_openvino
+from random_decoders import Decoder
+from shapes import SHAPES, Shape
 
+DECODERS = {"gpt2": SHAPES["GPT-2"], "smollm2": SHAPES["SmolLM2"]}
 ROUTING = "blocks=odd select=threshold keys=routed router=normed gate=one keep-first=1"
 # An eighth of normal scores are above this.
 THRESHOLD = 1.15
@@ -90,7 +92,7 @@ def prepare(dense: Path, shape: Shape, precision: str, args: argparse.Namespace)
         ]
     if OPENVINO in args.peers:
         request = prepare_openvino(dense, shape, precision, args.threads)
-        found[OPENVINO] = [partial(decode_peers.InOpenVino, request, shape)]
+        found[OPENVINO] = [partial(decode_peers.InOpenVino, request)]
     if TORCH in args.peers and precision == "f32":
         found[TORCH] = [partial(decode_peers.InTorch, decode_peers.Fixed(dense, shape), shape)]
     return found
@@ -163,15 +165,15 @@ def compare_routing(name: str, dense: Path, shape: Shape, args: argparse.Namespa
             print("", *describe_profile(runs[1]), "", sep="\n")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace, folder: Path) -> None:
     if args.routed:
         columns = "Taken", "ms", "Speed-up", "Bytes allow", "Share of that", "Cache, MB", "Filled", "If dense"
         print_header("Shape", "Prompt", *columns)
     else:
         print_header("Shape", "Weights", "Prompt", *RUNTIMES, "Speed-up", "Bandwidth, GB/s", "Our share")
     for name in args.shapes:
-        shape = dataclasses.replace(SHAPES[name], layers=args.layers or SHAPES[name].layers)
-        if not (dense := args.keep / f"{name}-{shape.layers}.onnx").exists():
+        shape = dataclasses.replace(DECODERS[name], layers=args.layers or DECODERS[name].layers)
+        if not (dense := folder / f"{name}-{shape.layers}.onnx").exists():
             Decoder(shape).write(dense)
         (compare_routing if args.routed else compare_peers)(name, dense, shape, args)
 
@@ -183,7 +185,7 @@ def parse_case(text: str) -> tuple[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=DECODERS, default=list(DECODERS))
     parser.add_argument("--layers", type=int, help="instead of the shape's number")
     parser.add_argument("--cases", nargs="+", type=parse_case, default=[(1, 128), (8, 128)], metavar="BATCHxPROMPT")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
@@ -198,10 +200,8 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
     logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory() as folder:
-        args.keep = args.keep or Path(folder)
-        args.keep.mkdir(parents=True, exist_ok=True)
-        run(args)
+    with open_folder(args.keep) as folder:
+        run(args, folder)
 
 
 if __name__ == "__main__":

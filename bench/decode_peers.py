@@ -12,20 +12,26 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import mod_mlir
-from decoder_shapes import HEAD_SIZE, Shape
 from peer_models import rotate
 from peer_runtimes import compile_in_torch
+from shapes import HEAD_SIZE, Shape
 
 Array = NDArray[Any]
 BLOCK = 32
 
 
-def make_feeds(shape: Shape, ids: Array, prompt: int) -> list[dict[str, Array]]:
-    """The prompt's, and each step's."""
+def split_steps(ids: Array, prompt: int) -> list[tuple[Array, Array]]:
+    """The tokens and positions of the prompt, and of each step."""
     positions = np.tile(np.arange(ids.shape[1]), (len(ids), 1))
-    whole = {"input_ids": ids} | ({} if shape.is_llama else {"position_ids": positions})
     spans = [slice(prompt), *(slice(t, t + 1) for t in range(prompt, ids.shape[1]))]
-    return [{name: np.ascontiguousarray(each[:, span]) for name, each in whole.items()} for span in spans]
+    return [(ids[:, span].copy(), positions[:, span].copy()) for span in spans]
+
+
+def make_feeds(shape: Shape, ids: Array, prompt: int) -> list[dict[str, Array]]:
+    return [
+        {"input_ids": tokens} | ({} if shape.is_llama else {"position_ids": positions})
+        for tokens, positions in split_steps(ids, prompt)
+    ]
 
 
 class Ours:
@@ -91,7 +97,7 @@ class InOnnxRuntime:
 
 
 class TorchDecoder(nn.Module):  # type: ignore[misc]
-    """Runs the nodes of `decoder_shapes` in PyTorch. Subclasses keep the cache."""
+    """Runs the nodes of `random_decoders` in PyTorch. Subclasses keep the cache."""
 
     def __init__(self, path: Path, shape: Shape) -> None:
         super().__init__()
@@ -186,11 +192,9 @@ def compress_in_openvino(model: Any, precision: str) -> Any:
 
 
 class InOpenVino:
-    def __init__(self, request: Any, shape: Shape, ids: Array, prompt: int) -> None:
-        self.request, positions = request, np.tile(np.arange(ids.shape[1]), (len(ids), 1))
-        spans = [slice(prompt), *(slice(t, t + 1) for t in range(prompt, ids.shape[1]))]
-        beams = np.arange(len(ids), dtype="i4")
-        self.first, *self.steps = ([ids[:, span].copy(), positions[:, span].copy(), beams] for span in spans)
+    def __init__(self, request: Any, ids: Array, prompt: int) -> None:
+        self.request, beams = request, np.arange(len(ids), dtype="i4")
+        self.first, *self.steps = ([*step, beams] for step in split_steps(ids, prompt))
 
     def rewind(self) -> None:
         self.request.reset_state()

@@ -1,23 +1,13 @@
-"""GPT-2 small's blocks in PyTorch, dense and with the paper's routing."""
+"""GPT-2 small's blocks in PyTorch, dense and with the paper's routing, for one sequence on any device."""
 
 import torch
 from torch import Tensor, nn
 
-LAYERS, WIDTH, HEADS = 12, 768, 12
-CAPACITY_DIVISOR = 8
+from peer_models import Block
+from shapes import CAPACITY_DIVISOR, SHAPES
 
-
-class Block(nn.Module):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm_1, self.norm_2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU("tanh"), nn.Linear(4 * WIDTH, WIDTH))
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (t.unflatten(2, (HEADS, -1)).transpose(1, 2) for t in self.qkv(self.norm_1(x)).split(WIDTH, 2))
-        x = x + self.out(nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norm_2(x))
+SHAPE = SHAPES["GPT-2"]
+WIDTH = SHAPE.width
 
 
 class RoutedBlock(nn.Module):  # type: ignore[misc]
@@ -42,7 +32,7 @@ class RoutedBlock(nn.Module):  # type: ignore[misc]
 def build(x: Tensor) -> tuple[nn.Module, nn.Module, dict[str, Tensor]]:
     """The dense model, the routed one with routers calibrated on `x`, and those by mod-opt's names."""
     torch.manual_seed(0)
-    blocks = [Block() for _ in range(LAYERS)]
+    blocks = [Block(SHAPE) for _ in range(SHAPE.layers)]
     routed, routers = nn.Sequential(), {}
     for number, block in enumerate(blocks):
         routed.append(RoutedBlock(block) if number % 2 else block)

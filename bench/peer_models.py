@@ -1,42 +1,12 @@
 """The blocks of four models in PyTorch, with random weights and the paper's routing."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-HEAD_SIZE, CAPACITY_DIVISOR = 64, 8
-
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    heads: int = 12
-    groups: int = 12
-    hidden: int = 3072
-    is_causal: bool = False
-    is_llama: bool = False
-    is_post_norm: bool = False
-
-    @property
-    def width(self) -> int:
-        return self.heads * HEAD_SIZE
-
-    def count_flops(self, lengths: list[int]) -> float:
-        """Of the routed model's products, leaving out padding and what a causal mask hides."""
-        weights = self.width * (2 * (self.heads + self.groups) * HEAD_SIZE + (2 + self.is_llama) * self.hidden)
-        counts = [n for length in lengths for n in (length, length // CAPACITY_DIVISOR)]
-        pairs = sum(n * (n + 1) / 2 if self.is_causal else n * n for n in counts)
-        return (2 * weights * sum(counts) + 4 * self.width * pairs) * self.layers / 2
-
-
-SHAPES = {
-    "GPT-2": Shape(12, is_causal=True),
-    "SmolLM2": Shape(30, 9, 3, 1536, is_causal=True, is_llama=True),
-    "BERT": Shape(12, is_post_norm=True),
-    "ViT": Shape(12),
-}
+from shapes import CAPACITY_DIVISOR, HEAD_SIZE, Shape
 
 
 class ContribAttention(torch.autograd.Function):  # type: ignore[misc]
@@ -82,7 +52,7 @@ class Block(nn.Module):  # type: ignore[misc]
         self.up, self.down = nn.Linear(width, shape.hidden, bias), nn.Linear(shape.hidden, width, bias)
         self.gate = nn.Linear(width, shape.hidden, bias) if shape.is_llama else None
 
-    def attend(self, x: Tensor, real: Tensor | None, angles: list[Tensor], form: str) -> Tensor:
+    def attend(self, x: Tensor, real: Tensor | None, angles: Sequence[Tensor], form: str) -> Tensor:
         shape, (batch, length, _) = self.shape, x.shape
         q, k, v = (
             part.reshape(batch, length, size // HEAD_SIZE, HEAD_SIZE)
@@ -109,11 +79,13 @@ class Block(nn.Module):  # type: ignore[misc]
             return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
         return self.down(nn.functional.gelu(self.up(x), approximate="tanh" if self.shape.is_causal else "none"))
 
-    def forward(self, x: Tensor, *context: Any) -> Tensor:
+    def forward(
+        self, x: Tensor, real: Tensor | None = None, angles: Sequence[Tensor] = (), form: str = "torch"
+    ) -> Tensor:
         if self.shape.is_post_norm:
-            x = self.norm_1(x + self.attend(x, *context))
+            x = self.norm_1(x + self.attend(x, real, angles, form))
             return self.norm_2(x + self.mlp(x))
-        x = x + self.attend(self.norm_1(x), *context)
+        x = x + self.attend(self.norm_1(x), real, angles, form)
         return x + self.mlp(self.norm_2(x))
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from folders import open_folder
 from machine import gauge_peak, race
-from peer_models import SHAPES, Blocks
+from peer_models import Blocks
 from peer_runtimes import RUNTIMES, Case
+from shapes import SHAPES
 
 # A shape, its sequences' lengths, and how many of its blocks if not all.
 ROWS: dict[str, tuple[str, list[int], int | None]] = {
@@ -35,12 +36,12 @@ def check(name: str, got: Any, expected: Any, tolerance: float) -> None:
         raise SystemExit(f"error: {name} differs from eager PyTorch by {error:.2g}")
 
 
-def run_row(row: str, args: argparse.Namespace) -> None:
+def run_row(row: str, args: argparse.Namespace, parent: Path) -> None:
     title, lengths, layers = ROWS[row]
     shape = dataclasses.replace(SHAPES[title], layers=args.layers or layers or SHAPES[title].layers)
     model, real = Blocks(shape).eval(), np.arange(max(lengths)) < np.array(lengths)[:, None]
     inputs = {"x": torch.randn(*real.shape, shape.width)} | ({} if real.all() else {"mask": torch.tensor(real).long()})
-    (folder := args.keep / f"{row}-{shape.layers}").mkdir(parents=True, exist_ok=True)
+    (folder := parent / f"{row}-{shape.layers}").mkdir(parents=True, exist_ok=True)
     case, expected = Case(model, inputs, folder, args.threads), model(*inputs.values()).numpy()[real]
     for precision in args.precisions:
         settings = {name: runs for name in args.runtimes if (runs := RUNTIMES[name](case, precision))}
@@ -77,8 +78,8 @@ def main() -> None:
     print(f"| Model | Precision | {' | '.join(args.runtimes)} | Speed-up | Peak, GFLOP/s | Our share |")
     print("|---|---" + "|--:" * (len(args.runtimes) + 3) + "|")
     for row in args.rows:
-        with tempfile.TemporaryDirectory() as folder:
-            run_row(row, argparse.Namespace(**vars(args) | {"keep": args.keep or Path(folder)}))
+        with open_folder(args.keep) as folder:
+            run_row(row, args, folder)
 
 
 if __name__ == "__main__":

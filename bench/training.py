@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import re
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,6 +17,8 @@ import torch
 from torch import Tensor, nn
 
 import gpt2_blocks
+from agreement import TOLERANCE, find_error
+from folders import open_folder
 from machine import measure_peak, time_in_turns
 from mod_mlir import Launch
 from mod_mlir._tools import run_tool
@@ -43,12 +44,12 @@ class Step:
         (y["output"] if isinstance(y, dict) else y).backward(self.gradient)
 
 
-def prepare(names: Iterable[Name], args: argparse.Namespace) -> dict[Name, Step]:
+def prepare(names: Iterable[Name], args: argparse.Namespace, source: Path) -> dict[Name, Step]:
+    """Exports the dense model to `source`, unless it is there."""
     torch.set_num_threads(args.threads)
     x = torch.randn(1, args.length, gpt2_blocks.WIDTH, generator=torch.Generator().manual_seed(1))
     with torch.no_grad():
         dense, routed, _ = gpt2_blocks.build(x)
-    source = args.keep / "gpt2-blocks.onnx"
     if not source.exists():
         export(dense, x[:, :16], source, dropout=False)
 
@@ -73,18 +74,18 @@ def check_agreement(steps: dict[Name, Step]) -> None:
         step()
         gradients = {name: parameter.grad.flatten() for name, parameter in step.parameters.items()}
         for name, reference in expected.setdefault(kind, gradients).items():
-            error = (gradients[name] - reference).abs().max() / reference.abs().max()
-            if not error < 2e-4:
+            error = find_error(gradients[name].numpy(), reference.numpy())
+            if not error < TOLERANCE:
                 raise SystemExit(f"error: {runtime} differs from PyTorch by {error:.2g} in the {kind} model's {name}")
 
 
-def measure_memory(name: Name, args: argparse.Namespace) -> float:
+def measure_memory(name: Name, args: argparse.Namespace, source: Path) -> float:
     """The most MB that three steps add to a process that holds the parameters. It should be a new one."""
 
     def read(field: str) -> float:
         return float(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024e-6
 
-    step = prepare([name], args)[name]
+    step = prepare([name], args, source)[name]
     if name[1] == COMPILED:  # Its compiler runs in the process, and should not count.
         step()
         step.model.zero_grad()
@@ -135,14 +136,14 @@ def print_tables(times: dict[Name, float], memory: dict[Name, float], flops: dic
     print(f"| mod-mlir, topk over dense | {times['dense', OURS] / times['topk', OURS]:.2f} |")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace, source: Path) -> None:
     names = QUICK if args.quick else EVERYONE
-    steps = prepare(names, args)
+    steps = prepare(names, args, source)
     check_agreement(steps)
     report = f"--mod-report=format=json batch=1 sequence={args.length}"
-    flops = json.loads(run_tool("mod-opt", args.keep / "gpt2-blocks.onnx", "--mod-convert=preset=paper", report))
+    flops = json.loads(run_tool("mod-opt", source, "--mod-convert=preset=paper", report))
     peak = measure_peak(args.threads)
-    times = time_in_turns(dict(steps), args.rounds)
+    times = time_in_turns(steps, args.rounds)
     print(f"1 x {args.length} tokens, f32, {args.threads} threads; FMA peak {peak:.0f} GFLOP/s;", end=" ")
     print(f"PyTorch {torch.__version__}\n")
     if args.profile:
@@ -151,7 +152,7 @@ def run(args: argparse.Namespace) -> None:
     memory = {}
     for name in names if args.memory or not args.quick else []:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            memory[name] = process.submit(measure_memory, name, args).result()
+            memory[name] = process.submit(measure_memory, name, args, source).result()
     print_tables(times, memory, flops["total"], peak)
 
 
@@ -166,10 +167,8 @@ def main() -> None:
     parser.add_argument("--profile", nargs="?", const="topk", choices=["topk", "dense"], help="time each kernel")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the exported model there for the next run")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        args.keep = args.keep or Path(folder)
-        args.keep.mkdir(parents=True, exist_ok=True)
-        run(args)
+    with open_folder(args.keep) as folder:
+        run(args, folder / "training-blocks.onnx")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ from mod_mlir._tools import run_tool
 
 ROOT = Path(__file__).resolve().parents[2]
 CALIBRATION = ROOT / "test/Emulator/calibration"
-SCRIPTS = [*(ROOT / "bench/gpu" / name for name in ("run.py", "timing.py", "device.py")), ROOT / "bench/gpt2_blocks.py"]
+# run.py, and all that it imports from bench/.
+SCRIPTS = ["gpu/run.py", "gpu/timing.py", "gpu/device.py", "gpt2_blocks.py", "peer_models.py", "shapes.py"]
 LARGEST = 64 << 20
 # The conformance corpus's, for f16.
 TOLERANCE = 2e-2
@@ -72,7 +73,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "gpu-bundle")
         shutil.copytree(ROOT / "python/mod_mlir", folder / "mod_mlir", ignore=shutil.ignore_patterns("__pycache__"))
-        for script in (*SCRIPTS, CALIBRATION / "replay.py"):
+        for script in (*(ROOT / "bench" / each for each in SCRIPTS), CALIBRATION / "replay.py"):
             shutil.copy(script, folder)
         subprocess.run([sys.executable, CALIBRATION / "make_f16_cases.py", folder / "calibration"], check=True)
         for launch in args.calibration.glob("*/launch.json") if args.calibration else ():

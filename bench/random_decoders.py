@@ -1,6 +1,5 @@
 """Random decoders in ONNX Runtime's own form: GroupQueryAttention, with a cache that it updates in place."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,39 +7,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from shapes import HEAD_SIZE, Shape
 from transformer import Graph
 
-HEAD_SIZE, POSITIONS = 64, 1024
-
-
-@dataclass(frozen=True)
-class Shape:
-    is_llama: bool
-    layers: int
-    heads: int
-    groups: int
-    hidden: int
-    vocabulary: int
-
-    @property
-    def width(self) -> int:
-        return self.heads * HEAD_SIZE
-
-    @property
-    def token_bytes(self) -> int:
-        """Of one token's key and value in one block."""
-        return 4 * 2 * self.groups * HEAD_SIZE
-
-    @property
-    def block_weights(self) -> int:
-        return self.width * (2 * (self.heads + self.groups) * HEAD_SIZE + (2 + self.is_llama) * self.hidden)
-
-    @property
-    def head_weights(self) -> int:
-        return self.width * self.vocabulary
-
-
-SHAPES = {"gpt2": Shape(False, 12, 12, 12, 3072, 50257), "smollm2": Shape(True, 30, 9, 3, 1536, 49152)}
+POSITIONS = 1024
 
 
 class Decoder:
