@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fit import compiled
-from fit_tasks import TASKS, score
+from fit_tasks import TASKS, in_mod_mlir, score
 from hub_models import fetch
 from mod_mlir._tools import run_tool
 
@@ -25,15 +24,13 @@ def main() -> None:
     rows: dict[str, list[str]] = {change: [] for change in CHANGES}
     for name, samples in SAMPLES.items():
         task = TASKS[name]
-        runners, shares = {"dense": compiled(fetch(task.model), args.threads)}, {}
+        runners, shares = {"dense": in_mod_mlir(fetch(task.model), args.threads)}, {}
         with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "routed.mlir")
             for change in CHANGES:
-                passes, path = (
-                    [f"--mod-convert={change}", "--mod-report=format=json sequence=64"],
-                    Path(folder, "a.mlir"),
-                )
+                passes = f"--mod-convert={change}", "--mod-report=format=json sequence=64"
                 report = json.loads(run_tool("mod-opt", fetch(task.model), *passes, "-o", path))
-                runners[change], shares[change] = compiled(path, args.threads), 1 / report["total"]["flop_ratio"]
+                runners[change], shares[change] = in_mod_mlir(path, args.threads), 1 / report["total"]["flop_ratio"]
         found = score(task, runners, task.load_test(args.data, *samples))
         for change, cells in rows.items():
             cells.append(

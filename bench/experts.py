@@ -50,8 +50,8 @@ def main() -> None:
     def configure(hidden: int) -> Config:
         return Config(layers=1, heads=WIDTH // 64, head_size=64, hidden=hidden, vocabulary=4096, positions=args.length)
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
         paths = {
             f"Dense, {ACTIVE * HIDDEN} wide": write(configure(ACTIVE * HIDDEN), folder / "dense.onnx"),
             "Tokens choose, as in Mixtral": write(configure(HIDDEN), folder / "mixtral.onnx", Mixtral),
@@ -60,7 +60,7 @@ def main() -> None:
         one = write(configure(HIDDEN), folder / "one.onnx")
         mod_mlir.add_experts(one, paths["Experts choose"], experts=EXPERTS, capacity=f"{ACTIVE}/{EXPERTS}")
         samples: dict[str, list[float]] = {name: [] for name in paths}
-        runs = {(name, ""): time_layer(path, args.length, args.threads, samples[name]) for name, path in paths.items()}
+        runs = {name: time_layer(path, args.length, args.threads, samples[name]) for name, path in paths.items()}
         time_in_turns(runs, args.rounds)
     times = {name: float(np.median(each)) for name, each in samples.items()}
     print("| Layer | ms | Over dense |\n|---|--:|--:|")

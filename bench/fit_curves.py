@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fit_tasks import TASKS, Batch, Task, score
+from fit_tasks import TASKS, Batch, Task, create_parser, score
 from hub_models import fetch
 from mod_mlir._fit.data import Data
 from mod_mlir._fit.options import Options
@@ -98,16 +98,12 @@ def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
         keys = [f"{method} {budget}" for method in METHODS]
         flops = ", ".join(f"{runners[key].get_flops(savings):.3f}" for key in keys)
         cells = [f"{found[key].show_merit()} ({found[key].show_divergence()})".removesuffix(" ()") for key in keys]
-        name = task.model.rpartition("/")[2]
-        print(f"| {name} | {found['dense'].show_merit()} | {flops} | {' | '.join(cells)} |", flush=True)
+        print(f"| {task.name} | {found['dense'].show_merit()} | {flops} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with sst2_{train,dev}.tsv and wikitext2_{valid,test}.txt")
-    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser = create_parser(__doc__)
     parser.add_argument("--steps", type=int, help="instead of each model's own number")
-    parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     print(f"| Model | Dense | FLOPs of each | {' | '.join(METHODS)} |\n|---|--:|--:|--:|--:|--:|")

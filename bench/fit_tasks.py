@@ -1,5 +1,6 @@
-"""The models that the fitting benchmarks use, their data, and how each is scored."""
+"""The models that the fitting benchmarks use, their data, and how each is run and scored."""
 
+import argparse
 import re
 import time
 from collections import defaultdict
@@ -11,6 +12,9 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+
+import mod_mlir
+from peer_runtimes import open_in_onnxruntime
 
 Batch = dict[str, Tensor]
 Runner = Callable[[Batch], Tensor]
@@ -27,6 +31,10 @@ class Task:
     budgets: tuple[float, ...]
     """This and `steps` are for the curves."""
     steps: int
+
+    @property
+    def name(self) -> str:
+        return self.model.rpartition("/")[2]
 
     def get_options(self, data: Path, scratch: Path) -> dict[str, Any]:
         """For `mod_mlir.fit`, without a budget."""
@@ -70,6 +78,15 @@ TASKS = {
 }
 
 
+def create_parser(description: str | None) -> argparse.ArgumentParser:
+    """For a benchmark that fits these models."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="a folder with sst2_{train,dev}.tsv and wikitext2_{valid,test}.txt")
+    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--threads", type=int, default=2)
+    return parser
+
+
 def _read_sentences(path: Path) -> list[str]:
     """Of at least four words, without headings."""
     lines = [line for line in path.read_text().split("\n") if not line.strip().startswith("=")]
@@ -79,6 +96,21 @@ def _read_sentences(path: Path) -> list[str]:
 def _spread(items: Sequence[Any], most: int) -> list[Any]:
     count = min(most, len(items))
     return [items[i * len(items) // count] for i in range(count)]
+
+
+def in_mod_mlir(path: Path, threads: int, precision: str | None = None) -> Runner:
+    model = mod_mlir.compile(path, precision=precision, threads=threads)
+    return lambda batch: torch.from_numpy(next(iter(model(**batch).values())))
+
+
+def in_onnxruntime(path: Path, threads: int) -> Runner:
+    session = open_in_onnxruntime(path, threads)
+    return lambda batch: torch.from_numpy(session.run(None, {name: each.numpy() for name, each in batch.items()})[0])
+
+
+def warm_up(runner: Runner, batch: Batch) -> Runner:
+    runner({name: each[:1] for name, each in batch.items() if name != "labels"})
+    return runner
 
 
 @dataclass

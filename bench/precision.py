@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from onnxruntime.quantization import quantize_dynamic
 
-from fit import compiled, in_onnxruntime, warm_up
-from fit_tasks import TASKS, Runner, score
+from fit_tasks import TASKS, Runner, in_mod_mlir, in_onnxruntime, score, warm_up
 from hub_models import fetch
 
 # How many samples are scored, and how many at a time.
@@ -19,20 +18,20 @@ PEER = "ONNX Runtime, int8"
 
 def run(name: str, args: argparse.Namespace, folder: Path) -> None:
     task = TASKS[name]
-    dense, short_name = fetch(task.model), task.model.rpartition("/")[2]
+    dense = fetch(task.model)
     quantize_dynamic(dense, quantized := folder / "quantized.onnx", per_channel=True)
     runners: dict[str, Runner] = {
-        f"mod-mlir, {precision}": compiled(dense, args.threads, precision) for precision in ("f32", "bf16", "int8")
+        f"mod-mlir, {precision}": in_mod_mlir(dense, args.threads, precision) for precision in ("f32", "bf16", "int8")
     }
-    runners["mod-mlir, ONNX Runtime's int8 file"] = compiled(quantized, args.threads)
-    if args.fitted and (fitted := args.fitted / f"{short_name}.onnx").exists():
-        runners["mod-mlir, fitted, int8"] = compiled(fitted, args.threads, "int8")
+    runners["mod-mlir, ONNX Runtime's int8 file"] = in_mod_mlir(quantized, args.threads)
+    if args.fitted and (fitted := args.fitted / f"{task.name}.onnx").exists():
+        runners["mod-mlir, fitted, int8"] = in_mod_mlir(fitted, args.threads, "int8")
     runners |= {"ONNX Runtime, f32": in_onnxruntime(dense, args.threads), PEER: in_onnxruntime(quantized, args.threads)}
     batches = task.load_test(args.data, *SAMPLES[name])
     found = score(task, {key: warm_up(each, batches[0]) for key, each in runners.items()}, batches)
     for key, each in found.items():
         cells = [each.show_merit(), f"{each.seconds:.2f}", f"{found[PEER].seconds / each.seconds:.2f}"]
-        print(f"| {short_name} | {key} | {' | '.join(cells)} |", flush=True)
+        print(f"| {task.name} | {key} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:

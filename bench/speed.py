@@ -15,6 +15,7 @@ import mod_mlir
 from agreement import TOLERANCE, find_error
 from machine import Run, measure_peak, time_in_turns
 from mod_mlir._tools import run_tool
+from peer_runtimes import open_in_onnxruntime
 
 OURS, TORCH, ORT = "mod-mlir", "PyTorch, eager", "ONNX Runtime"
 # ONNX Runtime gets attention both decomposed and as its own op, and is judged by its fastest row.
@@ -33,9 +34,7 @@ def prepare(folder: Path, length: int, threads: int) -> dict[tuple[str, str], Ru
     feed = {"x": x.numpy()}
 
     def in_onnxruntime(path: Path) -> Run:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = open_in_onnxruntime(path, threads)
         return lambda: session.run(None, feed)[0]
 
     def compiled(path: Path) -> Run:

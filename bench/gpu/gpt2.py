@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
 import mod_mlir
+from agreement import TOLERANCE, find_error
 from hub_models import fetch
 from mod_mlir._tools import run_tool
 
-NAME, TOKENS, TOLERANCE = "openai-community/gpt2", 64, 2e-4
+NAME, TOKENS = "openai-community/gpt2", 64
 ROUTINGS = {"the defaults": "--mod-convert", "preset=paper": "--mod-convert=preset=paper"}
 TEXT = (
     "Four score and seven years ago our fathers brought forth on this continent, a new nation, conceived in Liberty, "
@@ -41,9 +42,9 @@ def main() -> int:
     passed = True
     for label, routing in ROUTINGS.items():
         got, expected = run_both(routing, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
-        error = np.abs(got - expected).max() / np.abs(expected).max()
+        error = find_error(got, expected)
         print(f"| {label} | {error:.1e} | {np.sum(got.argmax(-1) == expected.argmax(-1))} of {ids.size} |", flush=True)
-        passed &= bool(error <= TOLERANCE)
+        passed &= error <= TOLERANCE
     return 0 if passed else 1
 
 
