@@ -6,7 +6,8 @@ import os
 import sys
 
 import pytest
-from emulated import EMULATOR, ROOT
+
+from harness import EMULATOR, ROOT
 
 sys.path.append(str(ROOT / "bench/gpu"))
 

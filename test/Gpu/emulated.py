@@ -14,8 +14,7 @@ import mod_mlir
 from harness import TOLERANCE, assert_close
 from mod_mlir._tools import run_tool
 
-ROOT = Path(__file__).resolve().parents[2]
-EMULATOR = ROOT / "build/emulator/libcuda.so.1"
+PTXAS = shutil.which("ptxas") or shutil.which("/usr/local/cuda/bin/ptxas")
 PRECISIONS = ["f32", "tf32", "bf16", "f16"]
 TILINGS = range(3)
 # The largest relative error of rounding an operand.

@@ -3,11 +3,10 @@
 import os
 import random
 
-import numpy as np
 import pytest
 from emulated import Library
 
-from harness import assert_close, build, rewrite, run_onnxruntime
+from harness import assert_close, build, rewrite, run_in_steps, run_onnxruntime
 from transformer import Config, make_inputs, write
 
 
@@ -51,6 +50,4 @@ def test_all_agree(seed, tmp_path):
     assert_close(model(**feed)["output"], expected["output"], real)
     Library(path).check(feed, expected, where=real)
     if decodes:
-        step = draw.choice([1, 4])
-        parts = ({name: each[:, i : i + step] for name, each in feed.items()} for i in range(0, real.shape[1], step))
-        assert_close(np.concatenate([model.append(**part)["output"] for part in parts], 1), expected["output"], real)
+        assert_close(run_in_steps(model, feed, draw.choice([1, 4])), expected["output"], real)

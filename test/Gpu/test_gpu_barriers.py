@@ -8,8 +8,7 @@ from attention_case import Attention
 from emulated import Library
 
 import mod_mlir
-from harness import rewrite, write_text_model
-from test_kernels import draw
+from harness import draw, rewrite, write_text_model
 from transformer import Config, make_inputs, write
 
 ENTRY = re.compile(rb"\.entry ((\w+)_\d+_v(\d))\(.*?\n}\n", re.DOTALL)

@@ -5,9 +5,9 @@ import subprocess
 
 import numpy as np
 import pytest
-from emulated import EMULATOR, ROUNDING, TILINGS, Library, read_counters
+from emulated import ROUNDING, TILINGS, Library, read_counters
 
-from harness import TOLERANCE, assert_close, build, rewrite
+from harness import EMULATOR, TOLERANCE, assert_close, build, rewrite, save_inputs
 from mod_mlir._tools import find_tool
 from transformer import Config, make_inputs, write
 
@@ -15,8 +15,7 @@ from transformer import Config, make_inputs, write
 def decode(library, feed, tiling):
     """The output of `mod-run --step=1`, which leaves its own counters."""
     folder = library.path.parent
-    for name, array in feed.items():
-        np.save(folder / f"{name}.npy", array)
+    save_inputs(folder, feed)
     command = [find_tool("mod-run"), library.path, f"--inputs={folder}", f"--outputs={folder}", "--step=1"]
     settings = {"LD_LIBRARY_PATH": str(EMULATOR.parent), "MOD_GPU_TILES": str(tiling)}
     subprocess.run(command, env=os.environ | settings, check=True)

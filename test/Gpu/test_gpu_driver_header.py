@@ -7,7 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from emulated import ROOT
+
+from harness import ROOT
 
 INCLUDE = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
 COMPILER = shutil.which("clang++-22") or shutil.which("c++")

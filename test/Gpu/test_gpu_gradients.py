@@ -1,13 +1,11 @@
 """The kernels of a backward pass against NumPy in double precision, and whole models' gradients against the CPU's."""
 
 import numpy as np
-import onnx
 import pytest
 from attention_case import Attention
 from emulated import PRECISIONS, ROUNDING, TILINGS, Library, count, round_to
 
-from harness import TOLERANCE, assert_close, build, rewrite, write_text_model
-from test_kernels import draw
+from harness import TOLERANCE, assert_close, build, draw, read_weights, rewrite, write_text_model
 from transformer import Config, make_inputs, write
 
 CONFIGS = {
@@ -101,7 +99,7 @@ def test_the_entries_of_a_training_library_agree(precision, tmp_path):
     path = rewrite(write(config, tmp_path / "dense.onnx"), "routed.onnx", "--mod-convert=blocks=0 keys=routed")
     feed, library = make_feed(config, [70, 33]), Library(path, precision, "--train=*")
     expected = get_gradients(build(differentiate(path))(**feed))
-    feed |= read_parameters(path, expected)
+    feed |= read_weights(path)
     tolerance = TOLERANCE + 8 * ROUNDING[precision]
 
     tensors = feed | library.enter("forward", feed)
@@ -116,11 +114,6 @@ def test_the_entries_of_a_training_library_agree(precision, tmp_path):
     for names in [router, *([name] for name in expected if name not in router)]:
         got, wanted = (np.concatenate([gradients[name] for name in names]) for gradients in (whole, expected))
         assert_close(got, wanted, tolerance=tolerance)
-
-
-def read_parameters(path, gradients):
-    weights = {weight.name: weight for weight in onnx.load(path).graph.initializer}
-    return {name: onnx.numpy_helper.to_array(weights[name]) for name in (n.removesuffix(".grad") for n in gradients)}
 
 
 def test_a_routed_block_differentiates_only_its_rows(tmp_path):

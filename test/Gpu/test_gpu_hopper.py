@@ -1,7 +1,6 @@
 """sm_90a. Its kernels differ from sm_80's only in products of halves, so those tests run again."""
 
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -9,15 +8,13 @@ import test_gpu_decode as decoding
 import test_gpu_gradients as gradients
 import test_gpu_kernels as kernels
 import test_gpu_models as models
-from emulated import Library, count, round_to
+from emulated import PTXAS, Library, count, round_to
 
 import mod_mlir
-from harness import rewrite, write_text_model
+from harness import draw, rewrite, write_text_model
 from mod_mlir._tools import run_tool
-from test_kernels import draw
 from transformer import Config, write
 
-PTXAS = shutil.which("ptxas") or shutil.which("/usr/local/cuda/bin/ptxas")
 CASES = [
     (kernels.test_matmul_of_weights, "bf16", 3, 2),
     (kernels.test_matmul_of_weights, "f16", 200, 132),

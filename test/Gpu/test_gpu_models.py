@@ -3,8 +3,7 @@
 import pytest
 from emulated import ROUNDING, TILINGS, Library, count
 
-from harness import TOLERANCE, build, rewrite, write_text_model
-from test_kernels import draw
+from harness import TOLERANCE, build, draw, rewrite, write_text_model
 from transformer import Config, make_inputs, write
 
 CONFIGS = {

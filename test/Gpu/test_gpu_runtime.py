@@ -12,16 +12,15 @@ from ctypes import byref, c_void_p
 import numpy as np
 import pytest
 from device import MOD_DEVICE, DeviceRun, call, primary_context
-from emulated import EMULATOR, Library, read_counters
+from emulated import PTXAS, Library, read_counters
 
 import mod_mlir
-from harness import rewrite
+from harness import EMULATOR, rewrite
 from mod_mlir._tools import find_tool
 from transformer import Config, make_inputs, write
 
 MOD_OUT_OF_MEMORY, MOD_UNSUPPORTED_DEVICE = 3, 4
 FEED, OTHER_FEED = make_inputs([20, 7]), make_inputs([11, 20], seed=1)
-PTXAS = shutil.which("ptxas") or shutil.which("/usr/local/cuda/bin/ptxas")
 
 
 @pytest.fixture(scope="module")

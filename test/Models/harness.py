@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,8 +12,15 @@ import onnxruntime
 import mod_mlir
 from mod_mlir._tools import find_tool, run_tool
 
+ROOT = Path(__file__).resolve().parents[2]
+EMULATOR = ROOT / "build/emulator/libcuda.so.1"
 TOLERANCE = 2e-5
+# With this processor's extensions, and without.
 CPUS = ["native", "avx2"]
+
+
+def draw(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype("f4")
 
 
 def run_onnxruntime(path, feed):
@@ -31,6 +39,28 @@ def rewrite(path, name, *passes):
 def build(path, *flags, threads=2):
     run_tool("mod-compile", path, *flags, "-o", path.with_suffix(".so"))
     return mod_mlir.load(path.with_suffix(".so"), threads)
+
+
+def run_in_steps(model, feed, step, output="output"):
+    """Decodes `step` tokens at a time from the start, and joins the outputs."""
+    model.reset()
+    starts = range(0, feed["input_ids"].shape[1], step)
+    parts = ({name: each[:, i : i + step] for name, each in feed.items()} for i in starts)
+    return np.concatenate([model.append(**part)[output] for part in parts], 1)
+
+
+def count_work(launches, kind):
+    return sum(launch.work for launch in launches if launch.kernel.startswith(kind))
+
+
+def save_inputs(folder, feed):
+    """For mod-run."""
+    for name, array in feed.items():
+        np.save(Path(folder, f"{name}.npy"), array)
+
+
+def read_weights(path):
+    return {each.name: onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
 
 
 def write_text_model(path, text, opset=20, weights=None):

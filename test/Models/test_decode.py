@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import assert_close, rewrite, run_onnxruntime
+from harness import assert_close, rewrite, run_onnxruntime, save_inputs
 from mod_mlir._tools import run_tool
 from transformer import Config, make_inputs, write
 
@@ -26,8 +26,7 @@ def test_steps_give_the_whole_run(name, tmp_path):
     for lengths, left in [([150], False), ([137, 1, 90, 64, 65, 3, 20, 41, 100], True)]:
         feed = make_inputs(lengths, left)
         expected = run_onnxruntime(path, feed)["output"]
-        for tensor, array in feed.items():
-            np.save(tmp_path / f"{tensor}.npy", array)
+        save_inputs(tmp_path, feed)
         for step in (1, 7, 130):
             run_tool("mod-run", library, f"--inputs={tmp_path}", f"--outputs={tmp_path}", f"--step={step}")
             got = np.load(tmp_path / "output.npy")

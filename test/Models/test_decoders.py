@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from decoders import CACHE, HEADS, SIZE, WIDTH, write_decoder
-from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime, write_text_model
+from harness import assert_close, assert_refused, build, read_weights, rewrite, run_onnxruntime, write_text_model
 from transformer import make_inputs
 
 CAUSAL = "--mod-convert=blocks=all select=threshold keep-first=2 router=linear"
@@ -27,7 +27,7 @@ def get_inputs(path):
 
 
 def run_reference(routed, feed, **options):
-    weights = {w.name: onnx.numpy_helper.to_array(w) for w in onnx.load(routed).graph.initializer}
+    weights = read_weights(routed)
     routers = {layer: weights[f"mod.router.{layer}.weight"] for layer in range(2)}
     path = write_decoder(routed.with_name("reference.onnx"), "plain", routers=routers, **options)
     return run_onnxruntime(path, feed)["logits"]

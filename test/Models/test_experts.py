@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from harness import assert_close, build, rewrite, run_onnxruntime
+from harness import assert_close, build, count_work, rewrite, run_onnxruntime
 from transformer import Config, Transformer, make_inputs, write
 
 EXPERTS, ACTIVE = 3, 2
@@ -33,16 +33,16 @@ def loop(g, x, gates, experts, up, down):
 
 
 @pytest.fixture(params=[look_up, loop])
-def path(request, tmp_path, monkeypatch):
-    def mlp(self, x):
-        g, rows = self.g, self.g.Reshape(x, [-1, CONFIG.width])
-        gates = g.TopK(g.Softmax(g.linear(rows, CONFIG.width, EXPERTS)), [ACTIVE])
-        g.nodes[-1].output.append("experts")
-        up, down = 0.2 * g.random.standard_normal((2, EXPERTS, CONFIG.width, CONFIG.hidden))
-        return g.Reshape(request.param(g, rows, gates, "experts", up, down.mT), g.Shape(x))
+def path(request, tmp_path):
+    class Mixture(Transformer):
+        def mlp(self, x):
+            g, rows = self.g, self.g.Reshape(x, [-1, CONFIG.width])
+            gates = g.TopK(g.Softmax(g.linear(rows, CONFIG.width, EXPERTS)), [ACTIVE])
+            g.nodes[-1].output.append("experts")
+            up, down = 0.2 * g.random.standard_normal((2, EXPERTS, CONFIG.width, CONFIG.hidden))
+            return g.Reshape(request.param(g, rows, gates, "experts", up, down.mT), g.Shape(x))
 
-    monkeypatch.setattr(Transformer, "mlp", mlp)
-    return write(CONFIG, tmp_path / "dense.onnx")
+    return write(CONFIG, tmp_path / "dense.onnx", Mixture)
 
 
 def test_each_expert_takes_its_own_tokens(path):
@@ -51,7 +51,7 @@ def test_each_expert_takes_its_own_tokens(path):
         expected, real = run_onnxruntime(path, feed)["output"], feed["attention_mask"] == 1
         assert_close(model(**feed)["output"], expected, real)
     assert_close(run_onnxruntime(rewrite(path, "exported.onnx"), feed)["output"], expected, real)
-    work = sum(launch.work for launch in model.profile(**feed) if launch.kernel.startswith("matmul"))
+    work = count_work(model.profile(**feed), "matmul")
     assert work == real.size * CONFIG.width * (4 * CONFIG.width + EXPERTS + ACTIVE * 2 * CONFIG.hidden)
 
 
@@ -60,7 +60,7 @@ def test_experts_inside_a_routed_block(path):
     model, feed = build(routed), make_inputs([67, 30, 5])
     got = model(**feed)
     assert_close(got["output"], run_onnxruntime(routed, feed)["output"], feed["attention_mask"] == 1)
-    work = sum(launch.work for launch in model.profile(**feed) if launch.kernel.startswith("matmul"))
+    work = count_work(model.profile(**feed), "matmul")
     selected = (got["mod.rows.0"] >= 0).sum()
     assert work == selected * CONFIG.width * (4 * CONFIG.width + EXPERTS + ACTIVE * 2 * CONFIG.hidden)
 

@@ -3,13 +3,9 @@
 import numpy as np
 import pytest
 
-from harness import CPUS, assert_close, build, write_text_model
+from harness import CPUS, assert_close, build, draw, write_text_model
 
 pytestmark = pytest.mark.parametrize("cpu", CPUS)
-
-
-def draw(*shape):
-    return np.random.default_rng(sum(shape)).standard_normal(shape).astype("f4")
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(3, 2), (49, 47), (773, 97), (899, 50), (1601, 16 * 48 * 2 + 5)])

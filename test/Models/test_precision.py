@@ -4,12 +4,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from harness import TOLERANCE, assert_close, assert_refused, build, rewrite, run_onnxruntime, write_text_model
+from harness import (
+    CPUS,
+    TOLERANCE,
+    assert_close,
+    assert_refused,
+    build,
+    rewrite,
+    run_in_steps,
+    run_onnxruntime,
+    write_text_model,
+)
 from mod_mlir._tools import run_tool
 from transformer import Config, make_inputs, write
 
-# With the dot-product instructions if this processor has them, and without.
-CPUS = ["native", "avx2"]
 # Less than a word; several groups, the last of them short; too deep for one chunk.
 DEPTHS = [3, 601, 3700]
 
@@ -67,8 +75,7 @@ def test_a_routed_model_and_its_steps(precision, error, tmp_path):
     got, expected = model(**feed)["output"], run_onnxruntime(path, feed)["output"]
     assert_close(got, expected, real, error)
     assert np.abs(got - expected)[real].max() > 10 * TOLERANCE
-    steps = [model.append(**{name: each[:, [i]] for name, each in feed.items()})["output"] for i in range(40)]
-    assert_close(np.concatenate(steps, 1), expected, real, error)
+    assert_close(run_in_steps(model, feed, 1), expected, real, error)
 
 
 def test_only_low_precision_needs_the_extensions(tmp_path):

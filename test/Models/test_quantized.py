@@ -58,7 +58,6 @@ KINDS = {
 
 def run_unfused(path):
     """ONNX Runtime would quantise the activations of some products that the file leaves as floats."""
-
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options).run(None, FEED)[0]
@@ -111,10 +110,8 @@ def test_codes_that_are_outputs_are_exact(tmp_path):
 
 
 def test_a_quantised_convolution(tmp_path):
-    random, text = (
-        np.random.default_rng(0),
-        "main (float[N, 3, 8, 8] x) => (float[N, 5, 2, 2] y) { y = Conv<strides = [4, 4]>(x, w) }",
-    )
+    random = np.random.default_rng(0)
+    text = "main (float[N, 3, 8, 8] x) => (float[N, 5, 2, 2] y) { y = Conv<strides = [4, 4]>(x, w) }"
     dense = write_text_model(tmp_path / "dense.onnx", text, weights={"w": random.standard_normal((5, 3, 4, 4), "f4")})
     quantization.quantize_dynamic(dense, path := tmp_path / "quantized.onnx", weight_type=quantization.QuantType.QUInt8)
     feed = {"x": random.standard_normal((2, 3, 8, 8), "f4")}

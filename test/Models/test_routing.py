@@ -1,11 +1,10 @@
 """Whole transformers, dense and routed."""
 
 import numpy as np
-import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from harness import CPUS, assert_close, build, rewrite, run_onnxruntime
+from harness import CPUS, assert_close, build, read_weights, rewrite, run_onnxruntime
 from reference import run_masked, run_router, select
 from transformer import Config, make_inputs, write
 
@@ -30,10 +29,6 @@ def test_dense_and_full_capacity_match_onnxruntime(path, cpu):
             got = model(**feed)["output"]
             assert np.isfinite(got).all()
             assert_close(got, run_onnxruntime(path, feed)["output"], feed["attention_mask"] == 1)
-
-
-def read_weights(path):
-    return {w.name: onnx.numpy_helper.to_array(w) for w in onnx.load(path).graph.initializer}
 
 
 @pytest.mark.parametrize(

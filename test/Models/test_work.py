@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 
-from harness import build, rewrite
+from harness import build, count_work, rewrite
 from transformer import Config, make_inputs, write
 
 CONFIG = Config("gpt2", layers=2, positions=4096)
 PER_TOKEN = CONFIG.width * (4 * CONFIG.width + 2 * CONFIG.hidden)
-
-
-def count(launches, kind):
-    return sum(launch.work for launch in launches if launch.kernel.startswith(kind))
 
 
 @pytest.fixture
@@ -26,22 +22,22 @@ def test_skipped_and_padded_tokens_cost_nothing(path, mode):
     outputs, launches = model(**feed), model.profile(**feed)
     counts = np.array([(outputs[f"mod.rows.{block}"] >= 0).sum(1) for block in range(CONFIG.layers)])
     assert 0 < counts.max() <= 64 and counts.sum() < feed["attention_mask"].sum() * CONFIG.layers
-    assert count(launches, "matmul") == counts.sum() * PER_TOKEN
-    assert count(launches, "attention") == (counts**2).sum() * 2 * CONFIG.width
+    assert count_work(launches, "matmul") == counts.sum() * PER_TOKEN
+    assert count_work(launches, "attention") == (counts**2).sum() * 2 * CONFIG.width
     norms = [launch for launch in launches if launch.node.startswith("LayerNormalization")][:-1]
-    assert count(norms, "rows") == 2 * counts.sum()
+    assert count_work(norms, "rows") == 2 * counts.sum()
 
 
 def test_all_keys_project_only_the_routed_queries(path):
     model = build(rewrite(path, "r.onnx", "--mod-convert=blocks=all capacity=0.25 keys=all"))
     keys_and_values = 2 * CONFIG.width**2
     expected = CONFIG.layers * (100 * keys_and_values + 25 * (PER_TOKEN - keys_and_values))
-    assert count(model.profile(**make_inputs([100])), "matmul") == expected
+    assert count_work(model.profile(**make_inputs([100])), "matmul") == expected
 
 
 def test_attention_skips_hidden_tiles(path):
     visible_tiles = sum(range(1, 8 + 1))
-    work = count(build(path).profile(**make_inputs([8 * 64])), "attention")
+    work = count_work(build(path).profile(**make_inputs([8 * 64])), "attention")
     assert work == CONFIG.layers * visible_tiles * 64 * 64 * 2 * CONFIG.width
 
 
@@ -65,5 +61,5 @@ def test_workspace_grows_linearly(path, options):
 def test_a_routed_models_dense_blocks_skip_padding(path):
     feed = make_inputs([96, 8, 0, 56])
     routed = build(rewrite(path, "r.onnx", "--mod-convert=preset=paper"))
-    assert count(routed.profile(**feed), "matmul") == (160 + 160 // 8) * PER_TOKEN
-    assert count(build(path).profile(**feed), "matmul") == 2 * 4 * 96 * PER_TOKEN
+    assert count_work(routed.profile(**feed), "matmul") == (160 + 160 // 8) * PER_TOKEN
+    assert count_work(build(path).profile(**feed), "matmul") == 2 * 4 * 96 * PER_TOKEN

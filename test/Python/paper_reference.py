@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from reference import select
+from torch_reference import choose_tokens
 
 WIDTH, HEADS, GROUPS, HIDDEN, VOCABULARY, LAYERS = 24, 4, 2, 37, 101, 2
 
@@ -81,17 +81,11 @@ class Reference(Dense):
 
     def choose(self, label, scores, real, capacity, keep_first=0, threshold=0):
         """Each token's gate, or 0."""
-
-        def apply(rule, values):
-            chosen = torch.zeros_like(real)
-            for row, each, among in zip(chosen, values.detach().numpy(), real.numpy(), strict=True):
-                row[select(each, among, rule, str(capacity), keep_first)] = True
-            return chosen
-
-        top = apply("topk", scores)
+        top = choose_tokens(scores, real, "topk", capacity, keep_first)
         total = nn.functional.binary_cross_entropy_with_logits(scores[real], top[real].float(), reduction="sum")
         self.losses.append(total / max(real.sum(), 1))
-        self.chosen[label] = top if self.rule == "topk" else apply("threshold", scores - threshold)
+        above = choose_tokens(scores - threshold, real, "threshold", capacity, keep_first)
+        self.chosen[label] = top if self.rule == "topk" else above
         return scores.sigmoid() * self.chosen[label]
 
     def score(self, label, x):

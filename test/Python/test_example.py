@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +13,8 @@ import torch
 
 import mod_mlir
 import train_bytes
-from harness import assert_close, run_onnxruntime
+from harness import ROOT, assert_close, run_onnxruntime
 
-ROOT = Path(__file__).resolve().parents[2]
 SMALL = ["--layers=2", "--width=32", "--length=32", "--batch=6", "--capacity=0.25"]
 
 

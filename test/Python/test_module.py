@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import mod_mlir
-from harness import assert_close, run_onnxruntime, write_text_model
+from harness import EMULATOR, assert_close, run_onnxruntime, write_text_model
 from mod_mlir.torch import Module, RouterMetrics
 from mod_mlir.torch._memory import Arena
 from torch_reference import assert_same_gradients, make_tensors
@@ -244,7 +244,7 @@ def test_the_arena_neither_overlaps_nor_leaks():
 def test_gpu_kernels(dense, module, monkeypatch, device):
     """The emulator runs them on host tensors, since PyTorch's own CUDA needs a real driver."""
     if device == "emulator":
-        ctypes.CDLL(Path(__file__).resolve().parents[2] / "build/emulator/libcuda.so.1")
+        ctypes.CDLL(EMULATOR)
         monkeypatch.setenv("MOD_PTXAS", "")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         device = "cpu"

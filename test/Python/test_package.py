@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 import tomllib
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -15,11 +14,10 @@ import pytest
 import torch
 
 import mod_mlir
-from harness import assert_close, build, run_onnxruntime, write_text_model
+from harness import EMULATOR, ROOT, assert_close, build, run_onnxruntime, write_text_model
 from mod_mlir._tools import run_tool
 from transformer import make_inputs
 
-ROOT = Path(__file__).resolve().parents[2]
 FEED = make_inputs([9, 4])
 REAL = FEED["attention_mask"] == 1
 
@@ -172,5 +170,5 @@ with pytest.raises(mod_mlir.Error, match="input 'x' is on a GPU, but the library
     mod_mlir.compile(sys.argv[1])(x=y)
 sys.stdout.buffer.write(y.numpy().tobytes())"""
     path = write_text_model(tmp_path / "m.onnx", "g (float[n] x) => (float[n] y) { y = Add(x, x) }")
-    python = start_python(script, path, LD_LIBRARY_PATH=str(ROOT / "build/emulator"), MOD_PTXAS="")
+    python = start_python(script, path, LD_LIBRARY_PATH=str(EMULATOR.parent), MOD_PTXAS="")
     assert python.communicate()[0] == (4 * np.arange(37, dtype="f4")).tobytes() and python.returncode == 0

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mod_mlir
-from harness import assert_close, rewrite, run_onnxruntime
+from harness import assert_close, count_work, rewrite, run_in_steps, run_onnxruntime
 from mod_mlir.torch import Module
 from paper_reference import GROUPS, HEADS, HIDDEN, WIDTH, Dense, Reference
 from torch_reference import assert_same_gradients, compute_loss, make_tensors
@@ -67,14 +67,6 @@ def compare(module, reference, feed):
     return expected
 
 
-def decode(model, feed, step):
-    model.reset()
-    parts = [
-        {name: each[:, i : i + step] for name, each in feed.items()} for i in range(0, feed["input_ids"].shape[1], step)
-    ]
-    return np.concatenate([model.append(**part)["logits"] for part in parts], 1)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_against_pytorch(export, name, tmp_path):
     module, reference = create(export, *CASES[name])
@@ -88,7 +80,7 @@ def test_against_pytorch(export, name, tmp_path):
         taken = {label: each[0].nonzero()[:, 0].tolist() for label, each in reference.chosen.items()}
         assert taken == {label: [row for row in outputs[f"mod.rows.{label}"][0] if row >= 0] for label in taken}
         for step in (1, 7, 66) if reference.causal else ():
-            assert_close(decode(model, feed, step), expected, real)
+            assert_close(run_in_steps(model, feed, step, "logits"), expected, real)
             assert model.get_taken() == taken
 
 
@@ -103,7 +95,7 @@ def test_work_follows_the_routes(export, tmp_path):
     dense = int(mask.sum()) * (2 * WIDTH + pair + 2 * HIDDEN) + mask.numel() * reference.head.out_features
     experts = sum(counts[f"1.expert{i}"] for i in range(3)) * 2 * HIDDEN
     routed = counts["1"] * (2 * WIDTH + 3) + counts["1.keys"] * pair + experts
-    assert sum(each.work for each in launches if each.kernel.startswith("matmul")) == WIDTH * (dense + routed)
+    assert count_work(launches, "matmul") == WIDTH * (dense + routed)
 
 
 def test_a_window_bounds_the_cache_and_the_work(export, tmp_path):
@@ -115,14 +107,12 @@ def test_a_window_bounds_the_cache_and_the_work(export, tmp_path):
     module.save(tmp_path / "routed.onnx")
     model, feed = mod_mlir.compile(tmp_path / "routed.onnx", decode=True), as_arrays(make_tensors([1024]))
     expected = model(**feed)["logits"]
-    assert_close(decode(model, feed, 1), expected)
+    assert_close(run_in_steps(model, feed, 1, "logits"), expected)
     kept, row = sum(len(model.get_taken()[f"{block}.keys"]) for block in (0, 1)), 2 * 4 * WIDTH * GROUPS // HEADS
     assert 0 < kept < 200
     assert model.cache_bytes < row * (1.6 * kept + 2 * 50)
     dense = mod_mlir.compile(export(True))
-    ours, theirs = (
-        sum(x.work for x in each.profile(**feed) if x.kernel.startswith("attention")) for each in (model, dense)
-    )
+    ours, theirs = (count_work(each.profile(**feed), "attention") for each in (model, dense))
     assert ours < theirs / 2
 
     model.rewind(1024 - 16)

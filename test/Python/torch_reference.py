@@ -57,6 +57,14 @@ def assert_same_gradients(got, expected, tolerance=1e-4):
         assert error <= tolerance, name
 
 
+def choose_tokens(scores, real, rule, capacity, keep_first):
+    """The selected tokens of a batch, as a mask."""
+    chosen = torch.zeros_like(real)
+    for row, each, among in zip(chosen, scores.detach().numpy(), real.numpy(), strict=True):
+        row[select(each, among, rule, str(capacity), keep_first)] = True
+    return chosen
+
+
 class Routed(nn.Module):
     """`model`, with the routers of `module` and the options that made them. It has the module's interface."""
 
@@ -93,18 +101,12 @@ class Routed(nn.Module):
             units = seen.detach() @ weights["predictor.hidden.weight"] + weights["predictor.hidden.bias"]
             logits = units.relu() @ weights["predictor.output.weight"] + weights["predictor.output.bias"]
 
-        def choose(values, rule):
-            chosen = torch.zeros_like(self.real)
-            for row, each, real in zip(chosen, values.detach().numpy(), self.real.numpy(), strict=True):
-                row[select(each, real, rule, str(capacity), keep_first)] = True
-            return chosen
-
-        top = choose(scores, "topk")
+        top = choose_tokens(scores, self.real, "topk", capacity, keep_first)
         self.losses.append(nn.functional.binary_cross_entropy_with_logits(logits[self.real], top[self.real].float()))
         outcomes = 2 * (logits <= 0) + ~top
         self.counts[str(block)] = outcomes[self.real].bincount(minlength=4).tolist()
 
-        chosen = top if mode == "topk" else choose(logits, "threshold")
+        chosen = top if mode == "topk" else choose_tokens(logits, self.real, "threshold", capacity, keep_first)
         call = inspect.signature(run).bind(x, *arguments, **keywords)
         if keys == "routed":
             hidden = ~chosen[:, None, None] & ~torch.eye(x.shape[1], dtype=torch.bool)

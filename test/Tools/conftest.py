@@ -1,9 +1,8 @@
 import shutil
 
-import numpy as np
 import pytest
 
-from harness import build, rewrite
+from harness import build, rewrite, save_inputs
 from transformer import Config, make_inputs, write
 
 
@@ -13,8 +12,7 @@ def template(tmp_path_factory):
     dense = write(Config(layers=2, positions=32), folder / "dense.onnx")
     build(rewrite(dense, "model.onnx", "--mod-convert"))
     (folder / "inputs").mkdir()
-    for name, array in make_inputs([9, 4]).items():
-        np.save(folder / "inputs" / f"{name}.npy", array)
+    save_inputs(folder / "inputs", make_inputs([9, 4]))
     return folder
 
 

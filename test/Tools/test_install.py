@@ -3,9 +3,8 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from harness import ROOT
 
 
 def run(*command, **options):

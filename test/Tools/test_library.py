@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 import mod_mlir
-from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime
+from harness import ROOT, assert_close, assert_refused, build, rewrite, run_onnxruntime
 from mod_mlir._tools import find_tool
 from transformer import Config, make_inputs, write
 
-ROOT = Path(__file__).parents[2]
 IS_SANITIZED = "MOD_SANITIZE" in os.environ
 
 

@@ -4,11 +4,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 import mod_mlir
-from harness import assert_close, run_onnxruntime
+from harness import assert_close, read_weights, run_onnxruntime, save_inputs
 from mod_mlir._tools import run_tool
 from transformer import make_inputs
 
@@ -31,8 +30,7 @@ def test_stored_model(path, tmp_path):
 
 @for_stored("*.so")
 def test_stored_library(path, tmp_path):
-    for name, array in FEED.items():
-        np.save(tmp_path / f"{name}.npy", array)
+    save_inputs(tmp_path, FEED)
     run_tool("mod-run", path, f"--inputs={tmp_path}", f"--outputs={tmp_path}")
     for got in (np.load(tmp_path / "output.npy"), mod_mlir.load(path)(**FEED)["output"]):
         assert_close(got, run_onnxruntime(path.with_suffix(".onnx"), FEED)["output"])
@@ -43,8 +41,7 @@ def test_stored_checkpoint(path, tmp_path, monkeypatch, capsys):
     """It is from after the last step, so only the routers' biases are found anew."""
 
     def read_matrices(file):
-        weights = onnx.load(file).graph.initializer
-        return {each.name: onnx.numpy_helper.to_array(each) for each in weights if len(each.dims) == 2}
+        return {name: each for name, each in read_weights(file).items() if each.ndim == 2}
 
     monkeypatch.chdir(shutil.copytree(path, tmp_path / "fit", ignore=shutil.ignore_patterns("fitted.onnx")))
     monkeypatch.setenv("MOD_CACHE_DIR", str(tmp_path))

@@ -10,7 +10,7 @@ import onnx
 import pytest
 import safetensors.numpy
 
-from harness import assert_close, assert_refused, rewrite, run_onnxruntime, write_text_model
+from harness import assert_close, assert_refused, read_weights, rewrite, run_onnxruntime, save_inputs, write_text_model
 from mod_mlir._tools import find_tool, run_tool
 from transformer import Config, make_inputs, write
 
@@ -71,8 +71,7 @@ def test_bad_inputs(folder, ids, text):
 
 
 def test_too_long_an_input(folder):
-    for name, array in make_inputs([33]).items():
-        np.save(f"inputs/{name}.npy", array)
+    save_inputs("inputs", make_inputs([33]))
     assert_refused("mod-run model.so --inputs=inputs", "the model needs sequence <= 32, but got 'input_ids' [1, 33]")
 
 
@@ -173,9 +172,8 @@ def test_names_stay_text(folder):
 def test_routers_from_a_safetensors_file(folder):
     weight = np.linspace(-1, 1, 64).astype("f2")
     safetensors.numpy.save_file({"mod.router.1.weight": weight}, "routers.safetensors")
-    loaded = onnx.load(rewrite(folder / "model.onnx", "loaded.onnx", "--mod-load-weights=file=routers.safetensors"))
-    (tensor,) = (w for w in loaded.graph.initializer if w.name == "mod.router.1.weight")
-    np.testing.assert_array_equal(onnx.numpy_helper.to_array(tensor), weight.astype("f4"), strict=True)
+    loaded = rewrite(folder / "model.onnx", "loaded.onnx", "--mod-load-weights=file=routers.safetensors")
+    np.testing.assert_array_equal(read_weights(loaded)["mod.router.1.weight"], weight.astype("f4"), strict=True)
 
     whole = Path("routers.safetensors").read_bytes()
     for contents, text in [
