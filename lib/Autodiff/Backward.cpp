@@ -71,10 +71,6 @@ Value Backward::collect(Value value) {
   return sum;
 }
 
-Value Backward::zerosLike(Value value) {
-  return broadcast(scalar(0.0, getElement(value)), getShape(value));
-}
-
 bool Backward::hasSlots(const Dim &size) const {
   return llvm::any_of(
       builder.getBlock()->getOps<RouteOp>(),

@@ -32,7 +32,6 @@ public:
   /// Sums and forgets the parts. Null if there are none.
   Value collect(Value value);
 
-  Value zerosLike(Value value);
   Value sumTo(Value x, ArrayRef<Dim> shape);
   /// The first `axes` of `x` as one, and the others as a second.
   Value flatten(Value x, int64_t axes);

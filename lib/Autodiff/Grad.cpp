@@ -5,6 +5,7 @@
 #include "Backward.h"
 #include "Prepare.h"
 #include "mod/Dialect/Mod/Experts.h"
+#include "mod/Dialect/NN/Formulas.h"
 #include "mod/Dialect/NN/Parameters.h"
 
 namespace mod::autodiff {

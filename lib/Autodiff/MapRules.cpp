@@ -70,7 +70,7 @@ static Value pullBack(Builder &b, MapOp op, unsigned side, Value g) {
   case Fn::Abs:      return b.select(b.less(x, 0.0), b.map(Fn::Neg, g), b.select(b.equal(x, 0.0), 0.0, g));
   case Fn::Floor:
   case Fn::Ceil:
-  case Fn::Round:    return b.broadcast(b.scalar(0.0, getElement(g)), getShape(g));
+  case Fn::Round:    return b.zerosLike(g);
   case Fn::Sqrt:     return b.div(b.mul(g, 0.5), result);
   case Fn::Exp:      return b.mul(g, result);
   case Fn::Log:      return b.div(g, x);

@@ -8,6 +8,7 @@
 #include "Backward.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mod/Dialect/NN/Formulas.h"
 
 using namespace mod;
 using namespace mod::nn;
@@ -200,10 +201,7 @@ static Value pullBackScores(Builder &b, AttentionForwardOp op, Value g,
   Dim heads = getDim(g, 2);
   auto byHead = [&](Value x) { return b.swapAxes(b.toF32(x), 1, 2); };
   auto dot = [&](Value rows, Value grouped) {
-    Value x = b.unsqueeze(byHead(grouped), 2);
-    Shape shape = getShape(x);
-    shape[2] = floorDiv(heads, shape[1]);
-    x = b.reshapeAxes(b.broadcast(x, shape), 1, 3, heads);
+    Value x = repeatGroups(b, byHead(grouped), heads);
     return b.matmul(byHead(rows), b.swapAxes(x, 2, 3));
   };
   Value scores =
@@ -243,8 +241,7 @@ static void rule(Backward &b, AttentionForwardOp op, Value g) {
 
 static void rule(Backward &b, GatherOp op, Value g) {
   auto addTo = [=, &b, rows = op.getRows()](Value sum) -> Value {
-    return ScatterAddOp::create(b.builder, b.loc, sum.getType(), g, sum, rows,
-                                Value());
+    return ScatterAddOp::create(b.builder, b.loc, g, sum, rows);
   };
   Value source = op.getSource();
   if (getDim(source, 0) == getDim(g, 0))

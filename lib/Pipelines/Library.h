@@ -31,6 +31,8 @@ runtime::Program buildProgram(ArrayRef<mlir::func::FuncOp> entries,
 std::string linkLibrary(runtime::Program &program, StringRef kernelObject,
                         StringRef path);
 
+/// The name of the library's own function, F_program.
+std::string getEntryName(StringRef library);
 /// The C header of the library `path`.
 std::string buildHeader(const runtime::Program &program, StringRef path);
 

@@ -1,4 +1,4 @@
-//===- Link.cpp - Linking a library, and its header -----------------------===//
+//===- Link.cpp - Linking a library ---------------------------------------===//
 
 #include "Library.h"
 #include "lld/Common/Driver.h"
@@ -14,17 +14,9 @@ LLD_HAS_DRIVER(elf)
 
 // Defined in Embedded.s.
 extern "C" const char modRuntimeObjectBegin[], modRuntimeObjectEnd[];
-extern "C" const char modRuntimeHeaderBegin[], modRuntimeHeaderEnd[];
 
 using namespace mod;
 namespace path = llvm::sys::path;
-
-/// The name of the library's own function, F_program.
-static std::string getEntryName(StringRef library) {
-  std::string name = toText(path::stem(library), "_program");
-  std::ranges::replace_if(name, std::not_fn(llvm::isAlnum), '_');
-  return llvm::isDigit(name[0]) || name == "mod_program" ? "_" + name : name;
-}
 
 /// An object file that holds the runtime::Library, and returns its address.
 static std::string buildTableObject(runtime::Program &program, bool hasKernels,
@@ -117,33 +109,4 @@ std::string mod::linkLibrary(runtime::Program &program, StringRef kernelObject,
       stream, {{lld::Gnu, &lld::elf::link}});
   require(result.retCode == 0, "cannot link ", library, ": ", log);
   return readFile(output)->getBuffer().str();
-}
-
-std::string mod::buildHeader(const runtime::Program &program,
-                             StringRef library) {
-  std::string header;
-  llvm::raw_string_ostream os(header);
-  os << "/* Written by mod-compile " MOD_VERSION ", for " << program.target
-     << ".\n *\n";
-  const runtime::Entry &first = program.entries[0];
-  for (auto [role, tensors] :
-       {std::pair("input ", &first.inputs), {"output", &first.outputs}}) {
-    for (const runtime::Tensor &tensor : *tensors) {
-      auto dims =
-          llvm::map_to_vector(tensor.shape, [](auto &dim) { return dim.text; });
-      std::string line =
-          toText(tensor.name, ": ", getInfo(DType(tensor.dtype)).mlirName, " [",
-                 llvm::join(dims, ", "), "]");
-      // A name must not end this comment.
-      std::ranges::replace_if(
-          line, [](char c) { return c == '/' || !llvm::isPrint(c); }, '_');
-      os << " * " << role << " " << line << "\n";
-    }
-  }
-  os << " */\n\n"
-     << StringRef(modRuntimeHeaderBegin,
-                  modRuntimeHeaderEnd - modRuntimeHeaderBegin)
-     << "\n#ifdef __cplusplus\nextern \"C\"\n#endif\nconst mod_program *"
-     << getEntryName(library) << "(void);\n";
-  return header;
 }

@@ -63,8 +63,7 @@ SizeId EntryBuilder::add(const Dim &dim) {
 
 void EntryBuilder::addPorts() {
   auto getType = [&](unsigned i) {
-    return model.getArgAttrOfType<mlir::TypeAttr>(i, kernel::tensorAttr)
-        .getValue();
+    return kernel::getPortType(model.getArgument(i));
   };
   auto isOutput = [&](unsigned i) {
     return bool(model.getArgAttr(i, kernel::outputAttr));
@@ -148,22 +147,15 @@ runtime::Entry EntryBuilder::build(const Geometries &geometries) {
 
 /// The most that the model accepts of the size `total`, whatever the others.
 static int64_t findLimit(mlir::func::FuncOp model, const Dim &total) {
-  return *llvm::partition_point(
-             llvm::seq<int64_t>(2, INT32_MAX),
-             [&](int64_t n) {
-               return n < INT32_MAX - 1 &&
-                      llvm::none_of(
-                          nn::getAssumptions(model),
-                          [&](const Dim &slack) {
-                            Dim bound =
-                                slack.substitute([&](const Atom *symbol) {
-                                  return Dim(symbol) == total
-                                             ? std::optional<Dim>(n)
-                                             : std::nullopt;
-                                });
-                            return bound.isAtMost(-1);
-                          });
-             }) -
+  auto isAccepted = [&](int64_t n) {
+    return n < INT32_MAX - 1 &&
+           llvm::none_of(
+               nn::getAssumptions(model),
+               [&](const Dim &slack) {
+                 return slack.replace(total, n).isAtMost(-1);
+               });
+  };
+  return *llvm::partition_point(llvm::seq<int64_t>(2, INT32_MAX), isAccepted) -
          1;
 }
 

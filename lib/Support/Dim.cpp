@@ -152,6 +152,12 @@ Dim Dim::substitute(
   return sum;
 }
 
+Dim Dim::replace(const Dim &symbol, const Dim &value) const {
+  return substitute([&](const Atom *other) {
+    return other == symbol.getSymbol() ? std::optional(value) : std::nullopt;
+  });
+}
+
 //===----------------------------------------------------------------------===//
 // Ranges
 //===----------------------------------------------------------------------===//
@@ -342,6 +348,19 @@ Dim Dim::recombine() const {
 //===----------------------------------------------------------------------===//
 // Shapes and printing
 //===----------------------------------------------------------------------===//
+
+Index mod::getGeneralIndex(ArrayRef<Dim> shape) {
+  Index index;
+  for (const Dim &extent : shape)
+    index.push_back(Dim::variable(toText("#", index.size()), extent));
+  return index;
+}
+
+Shape mod::replaceSymbol(ArrayRef<Dim> shape, const Dim &symbol,
+                         const Dim &value) {
+  return llvm::map_to_vector(
+      shape, [&](const Dim &size) { return size.replace(symbol, value); });
+}
 
 Dim mod::product(ArrayRef<Dim> shape) {
   Dim result = 1;

@@ -28,6 +28,18 @@ HostTensor::HostTensor(DType dtype, llvm::ArrayRef<int64_t> shape,
     : HostTensor(dtype, shape,
                  std::make_shared<std::string>(std::move(bytes))) {}
 
+HostTensor HostTensor::ofFloats(llvm::ArrayRef<int64_t> shape,
+                                llvm::ArrayRef<float> elements) {
+  return {DType::F32, shape,
+          std::string(reinterpret_cast<const char *>(elements.data()),
+                      elements.size() * sizeof(float))};
+}
+
+bool HostTensor::operator==(const HostTensor &other) const {
+  return dtype == other.dtype && shape == other.shape &&
+         (bytes.data() == other.bytes.data() || bytes == other.bytes);
+}
+
 HostTensor HostTensor::convert(DType target) const {
   if (target == dtype)
     return *this;

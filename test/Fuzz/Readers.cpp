@@ -26,7 +26,8 @@ static void importAndRaise(StringRef path) {
   mlir::OwningOpRef<mlir::ModuleOp> module = importOnnx(path, &context);
   mlir::PassManager passes(&context);
   passes.addPass(nn::createRaisePass());
-  require(succeeded(mlir::verify(*module)) && succeeded(passes.run(*module)));
+  require(succeeded(mlir::verify(*module)) && succeeded(passes.run(*module)),
+          "the model is not valid");
 }
 
 static constexpr void (*readers[])(StringRef) = {

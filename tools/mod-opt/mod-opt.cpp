@@ -39,8 +39,7 @@ struct ShareWeights final
 
 static std::string readInput(Workbench &bench) {
   if (!isOnnxPath(input)) {
-    if (input != "-" && llvm::sys::fs::exists(getWeightsPath(input)))
-      nn::getWeights(&bench.context) = readSafetensors(getWeightsPath(input));
+    bench.loadWeights(input);
     return readFile(input)->getBuffer().str();
   }
   std::string bytecode;

@@ -66,6 +66,8 @@ std::unique_ptr<Backend> createGpuBackend(StringRef architecture,
 /// What a driver should try to load: a cubin if ptxas is found, and then `ptx`.
 std::vector<std::string> buildGpuImages(StringRef ptx, StringRef target);
 
+/// Replaces the `math` ops of these names by upstream's polynomials.
+void approximateMath(mlir::ModuleOp module, ArrayRef<StringRef> names);
 /// Throws if LLVM lacks the target.
 std::unique_ptr<llvm::TargetMachine>
 createMachine(StringRef triple, StringRef cpu, StringRef features);

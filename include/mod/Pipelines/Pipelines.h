@@ -11,6 +11,7 @@
 #include "mlir/IR/OwningOpRef.h"
 #include "mlir/Pass/PassManager.h"
 #include "mod/Codegen/Backend.h"
+#include "mod/Pipelines/Workbench.h"
 
 namespace mod {
 
@@ -23,30 +24,6 @@ void buildFusionPipeline(mlir::OpPassManager &passes,
                          const kernel::FusePassOptions &layout);
 /// From there to launches of outlined kernels, with a memory plan.
 void buildLaunchPipeline(mlir::OpPassManager &passes);
-
-inline bool isOnnxPath(StringRef path) {
-  return path.ends_with_insensitive(".onnx");
-}
-/// Where the weights of an MLIR file or a library lie.
-inline std::string getWeightsPath(StringRef path) {
-  return toText(path, ".weights");
-}
-
-/// A context with our dialects, which throws errors and prints warnings.
-class Workbench {
-public:
-  Workbench();
-
-  /// Imports and raises ONNX, or parses MLIR, with its weights.
-  mlir::OwningOpRef<mlir::ModuleOp> load(StringRef path);
-  /// Throws the errors reported so far, if `result` is a failure.
-  void check(mlir::LogicalResult result);
-
-  mlir::MLIRContext context;
-
-private:
-  std::string errors;
-};
 
 /// The stages, in order.
 enum class Stage : uint8_t { NN, Kernel, Vector, LLVM, Assembly, Ptx, Library };

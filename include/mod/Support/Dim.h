@@ -58,6 +58,8 @@ public:
   /// Replaces each symbol for which `replacement` has a value.
   Dim substitute(
       function_ref<std::optional<Dim>(const Atom *)> replacement) const;
+  /// Replaces the one symbol that `symbol` is.
+  Dim replace(const Dim &symbol, const Dim &value) const;
   /// The quotient, if the polynomials divide without a remainder.
   std::optional<Dim> divideExactly(const Dim &divisor) const;
   /// Rewrites n*floordiv(x, n) + mod(x, n) as x.
@@ -116,6 +118,10 @@ inline Index withAxis(Index index, int64_t axis, const Dim &position) {
   return index;
 }
 
+/// One variable per axis, `#0` and so on: it stands for every element at once.
+Index getGeneralIndex(ArrayRef<Dim> shape);
+
+Shape replaceSymbol(ArrayRef<Dim> shape, const Dim &symbol, const Dim &value);
 Dim product(ArrayRef<Dim> shape);
 /// The row-major offset of `index`, and its inverse.
 Dim linearize(ArrayRef<Dim> index, ArrayRef<Dim> shape);

@@ -18,6 +18,9 @@ public:
              std::shared_ptr<const void> owner);
   HostTensor(DType dtype, llvm::ArrayRef<int64_t> shape, std::string bytes);
 
+  static HostTensor ofFloats(llvm::ArrayRef<int64_t> shape,
+                             llvm::ArrayRef<float> elements);
+
   /// Throws if a dimension is negative or the size overflows.
   static int64_t getByteSize(DType dtype, llvm::ArrayRef<int64_t> shape);
 
@@ -33,6 +36,7 @@ public:
   }
   /// Converts floats to another float type.
   HostTensor convert(DType target) const;
+  bool operator==(const HostTensor &other) const;
 
 private:
   HostTensor(DType dtype, llvm::ArrayRef<int64_t> shape,

@@ -3,8 +3,6 @@
 #include "Cpu.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
-#include "mlir/Dialect/Math/Transforms/Passes.h"
-#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 #include "mod/Codegen/Backend.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Target/TargetMachine.h"
@@ -156,14 +154,7 @@ Shape CpuBackend::emit(mlir::func::FuncOp source, mlir::ModuleOp module) const {
 
 /// sin, cos and pow go to libm: upstream's sine loses the large angles of RoPE.
 void CpuBackend::legalize(mlir::ModuleOp module) const {
-  mlir::RewritePatternSet patterns(module.getContext());
-  mlir::populateMathPolynomialApproximationPatterns(
-      patterns, [](StringRef name) {
-        return llvm::is_contained(
-            {"math.exp", "math.log", "math.tanh", "math.erf"}, name);
-      });
-  require(succeeded(mlir::applyPatternsGreedily(module, std::move(patterns))),
-          "cannot expand the kernels' functions");
+  approximateMath(module, {"math.exp", "math.log", "math.tanh", "math.erf"});
 }
 
 std::unique_ptr<Backend>

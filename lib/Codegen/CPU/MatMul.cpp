@@ -59,12 +59,8 @@ private:
 
 /// The rows that are cut into blocks: all in use, or else a batch's bound.
 Val MatMul::countRows(Function &f) {
-  if (!isShared)
-    return f.get(op.getRows());
-  return f.e.loop(0, f.get(op.getBatches()), 1, f.e.integer(0),
-                  [&](Val batch, Vals sum) -> Vals {
-                    return {sum[0] + f.run(op.getLimit(), {batch})[0]};
-                  })[0];
+  return isShared ? f.countRows(op.getBatches(), op.getLimit())
+                  : f.get(op.getRows());
 }
 
 Val MatMul::prepare(Function &f) {

@@ -9,8 +9,10 @@
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
 #include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVMPass.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Target/LLVMIR/Export.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
@@ -36,6 +38,15 @@ mod::createMachine(StringRef triple, StringRef cpu, StringRef features) {
   return std::unique_ptr<llvm::TargetMachine>(target->createTargetMachine(
       llvm::Triple(triple), cpu, features, {}, llvm::Reloc::PIC_, std::nullopt,
       llvm::CodeGenOptLevel::Aggressive));
+}
+
+void mod::approximateMath(mlir::ModuleOp module, ArrayRef<StringRef> names) {
+  mlir::RewritePatternSet patterns(module.getContext());
+  mlir::populateMathPolynomialApproximationPatterns(
+      patterns,
+      [&](StringRef name) { return llvm::is_contained(names, name); });
+  require(succeeded(mlir::applyPatternsGreedily(module, std::move(patterns))),
+          "cannot expand the kernels' functions");
 }
 
 /// Emitters choose their own vectors and unrolling.

@@ -222,6 +222,19 @@ Regions::Regions(Emitter &e, func::FuncOp kernel, ArrayRef<Val> arguments)
   }
 }
 
+void Regions::bind(Region &region, ArrayRef<Lanes> arguments) {
+  for (auto [argument, value] :
+       llvm::zip_equal(region.getArguments(), arguments))
+    values[argument] = value;
+}
+
+Val Regions::countRows(Value batches, Region &limit) {
+  return e.loop(0, get(batches), 1, e.integer(0),
+                [&](Val batch, Vals sum) -> Vals {
+                  return {sum[0] + run(limit, {batch})[0]};
+                })[0];
+}
+
 bool Regions::hasLoops(Region &region) {
   return llvm::any_of(region.getOps(),
                       llvm::IsaPred<ReduceOp, SweepOp, LoopOp>);
@@ -238,9 +251,7 @@ Val Regions::emitPerLane(ReduceOp op, Width width) {
 
 SmallVector<Memory> Regions::findAccesses(Region &region,
                                           ArrayRef<Lanes> arguments) {
-  for (auto [argument, value] :
-       llvm::zip_equal(region.getArguments(), arguments))
-    values[argument] = value;
+  bind(region, arguments);
   SmallVector<Memory> found;
   for (Operation &op : region.front().without_terminator()) {
     auto load = dyn_cast<LoadOp>(op);
@@ -258,9 +269,7 @@ SmallVector<Memory> Regions::findAccesses(Region &region,
 
 Vals Regions::run(Region &region, ArrayRef<Lanes> arguments, int64_t lanes,
                   Val mask) {
-  for (auto [argument, value] :
-       llvm::zip_equal(region.getArguments(), arguments))
-    values[argument] = value;
+  bind(region, arguments);
   Width width{lanes, mask};
   for (Operation &op : region.front().without_terminator()) {
     Lanes result;

@@ -35,6 +35,9 @@ public:
   /// returns what it yields. At least one lane of a `mask` must be on.
   Vals run(mlir::Region &region, ArrayRef<Lanes> arguments, int64_t lanes = 0,
            Val mask = {});
+  /// The sum of what `limit` gives for each of `batches`.
+  Val countRows(mlir::Value batches, mlir::Region &limit);
+
   /// A scalar that is defined outside the region at hand.
   Val get(mlir::Value scalar) const { return values.at(scalar).value; }
   /// A power of two that is known to divide that scalar.
@@ -72,6 +75,7 @@ protected:
   int64_t bufferAlignment = 1;
 
 private:
+  void bind(mlir::Region &region, ArrayRef<Lanes> arguments);
   Lanes emitArithmetic(mlir::Operation *op, int64_t lanes);
   std::optional<Lanes> emitOnConsecutive(mlir::Operation *op, int64_t lanes);
   /// A reduction inside a sweep, where each lane has its own.

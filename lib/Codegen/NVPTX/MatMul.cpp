@@ -171,7 +171,7 @@ void MatMul::emit() {
   Val batches = b.get(op.getBatches()), bound = b.get(op.getRows());
   if (!usesTma())
     return emitTile(b.number, sharesRight(op) ? bound * batches : bound);
-  Val rows = countRows(b, batches, op.getLimit());
+  Val rows = b.countRows(op.getBatches(), op.getLimit());
   b.takeTiles(
       narrow(divideUp(rows, tiling.rows) * divideUp(columns, tiling.columns)),
       [&](Val tile) { emitTile(tile, rows); });

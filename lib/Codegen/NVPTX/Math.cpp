@@ -7,7 +7,7 @@
 
 #include "Math.h"
 
-#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mod/Codegen/Backend.h"
 
 #include <numbers>
 
@@ -144,11 +144,5 @@ void gpu::expandMath(mlir::ModuleOp module) {
       op->erase();
     }
   });
-  mlir::RewritePatternSet patterns(module.getContext());
-  mlir::populateMathPolynomialApproximationPatterns(
-      patterns, [](StringRef name) {
-        return llvm::is_contained({"math.log", "math.tanh", "math.erf"}, name);
-      });
-  require(succeeded(mlir::applyPatternsGreedily(module, std::move(patterns))),
-          "cannot expand the kernels' functions");
+  approximateMath(module, {"math.log", "math.tanh", "math.erf"});
 }

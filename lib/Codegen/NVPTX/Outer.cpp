@@ -33,7 +33,7 @@ static Vals seek(Block &b, kernel::OuterOp op, ArrayRef<Val> cursor,
 static void emitOuter(Block &b, kernel::OuterOp op, Tiling tiling) {
   Val height = b.get(op.getHeight()), columns = b.get(op.getColumns());
   Corner corner = findTile(b.number, tiling, height, columns, true);
-  Val depth = countRows(b, b.get(op.getBatches()), op.getLimit());
+  Val depth = b.countRows(op.getBatches(), op.getLimit());
   Product product(b, tiling, Product::Left);
   const SharedTile &shape = product.left;
 

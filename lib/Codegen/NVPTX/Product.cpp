@@ -61,13 +61,6 @@ Corner gpu::findTile(Val tile, Tiling tiling, Val rows, Val columns,
           widen(inBand / height) * tiling.columns};
 }
 
-Val gpu::countRows(Block &b, Val batches, mlir::Region &limit) {
-  return b.e.loop(0, batches, 1, b.e.integer(0),
-                  [&](Val batch, Vals sum) -> Vals {
-                    return {sum[0] + b.run(limit, {batch})[0]};
-                  })[0];
-}
-
 Product::Product(Block &b, Tiling tiling, Transposed transposed, bool usesTma)
     : b(b), transposed(transposed), tiling(tiling),
       isWarpgroup(b.isWarpgroup && !tiling.isNarrow()),

@@ -51,8 +51,6 @@ struct Corner {
 };
 Corner findTile(Val tile, Tiling tiling, Val rows, Val columns,
                 bool isOnlyMatrix);
-/// The sum of what `limit` gives for each batch.
-Val countRows(Block &b, Val batches, mlir::Region &limit);
 
 class Product {
 public:

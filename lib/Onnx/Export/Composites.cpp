@@ -1,7 +1,7 @@
 //===- Composites.cpp - Ops that ONNX lacks, as ops that it has -----------===//
 
 #include "Export.h"
-#include "mod/Dialect/NN/Builder.h"
+#include "mod/Dialect/NN/Formulas.h"
 
 using namespace mod;
 using namespace mod::nn;
@@ -28,12 +28,7 @@ static Value combineMasks(Builder &b, AttentionOp op) {
 static Value expand(Builder &b, AttentionOp op) {
   Dim heads = getDim(op, 2);
   auto toHeadMajor = [&](Value x) {
-    x = b.swapAxes(x, 1, 2);
-    Shape shape = getShape(x);
-    if (shape[1] == 1 || shape[1] == heads)
-      return x;
-    shape.insert(shape.begin() + 2, floorDiv(heads, shape[1]));
-    return b.reshapeAxes(b.broadcast(b.unsqueeze(x, 2), shape), 1, 3, heads);
+    return repeatGroups(b, b.swapAxes(x, 1, 2), heads);
   };
   Value q =
       b.mul(b.swapAxes(op.getQuery(), 1, 2), op.getScale().convertToDouble());

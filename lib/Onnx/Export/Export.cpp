@@ -2,7 +2,7 @@
 
 #include "Export.h"
 
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Onnx/Onnx.h"
 #include "llvm/Support/LEB128.h"
 #include "llvm/Support/Path.h"

@@ -1,7 +1,7 @@
 //===- Quantized.cpp - Weights that stay packed ---------------------------===//
 
 #include "Export.h"
-#include "mod/Dialect/NN/Builder.h"
+#include "mod/Dialect/NN/Formulas.h"
 #include "mod/Dialect/NN/WeightView.h"
 
 using namespace mod;
@@ -18,23 +18,20 @@ struct Packed {
 };
 } // namespace
 
-static void appendScale(std::string &bytes, float scale) {
-  bytes.append(reinterpret_cast<const char *>(&scale), sizeof scale);
-}
-
 /// Signed, which ONNX Runtime multiplies fastest.
 static Packed packColumns(const Matrix &matrix, int64_t depth,
                           int64_t columns) {
-  std::string codes(depth * columns, 0), scales, zeros;
+  std::string codes(depth * columns, 0), zeros;
+  std::vector<float> scales;
   for (int64_t n = 0; n < columns; ++n) {
     Codes column = matrix.getCodes(0, depth, n, 8);
     for (int64_t k = 0; k < depth; ++k)
       codes[k * columns + n] = char(column.codes[k] ^ 0x80);
-    appendScale(scales, column.scale);
+    scales.push_back(column.scale);
     zeros += char(column.zero ^ 0x80);
   }
   return {{DType::I8, {depth, columns}, std::move(codes)},
-          {DType::F32, columns, std::move(scales)},
+          HostTensor::ofFloats(columns, scales),
           {DType::I8, columns, std::move(zeros)}};
 }
 
@@ -42,8 +39,9 @@ static Packed packBlocks(const Matrix &matrix, int64_t depth, int64_t columns,
                          int64_t bits, int64_t block) {
   int64_t blocks = llvm::divideCeilSigned(depth, block), perByte = 8 / bits,
           zeroBytes = llvm::divideCeilSigned(blocks, perByte);
-  std::string codes(columns * blocks * block / perByte, 0), scales,
+  std::string codes(columns * blocks * block / perByte, 0),
       zeros(columns * zeroBytes, 0);
+  std::vector<float> scales;
   auto put = [&](char *bytes, int64_t i, uint8_t code) {
     bytes[i / perByte] = char(bytes[i / perByte] | code << i % perByte * 4);
   };
@@ -53,12 +51,12 @@ static Packed packBlocks(const Matrix &matrix, int64_t depth, int64_t columns,
           matrix.getCodes(i * block, std::min(depth, (i + 1) * block), n, bits);
       for (int64_t k = 0; k < std::ssize(own.codes); ++k)
         put(codes.data(), (n * blocks + i) * block + k, own.codes[k]);
-      appendScale(scales, own.scale);
+      scales.push_back(own.scale);
       put(&zeros[n * zeroBytes], i, own.zero);
     }
   }
   return {{DType::U8, {columns, blocks, block / perByte}, std::move(codes)},
-          {DType::F32, {columns, blocks}, std::move(scales)},
+          HostTensor::ofFloats({columns, blocks}, scales),
           {DType::U8, {columns, zeroBytes}, std::move(zeros)}};
 }
 

@@ -233,9 +233,7 @@ static Type getInputType(const onnx::ValueInfoProto &input,
     if (declared.has_dim_value() && declared.dim_value() >= 0)
       dim = declared.dim_value();
     for (const auto &[symbol, value] : substitutions)
-      dim = dim.substitute([&](const Atom *atom) {
-        return atom == symbol ? std::optional(value) : std::nullopt;
-      });
+      dim = dim.replace(Dim(symbol), value);
     shape.push_back(dim);
   }
   return nn::getTensorType(

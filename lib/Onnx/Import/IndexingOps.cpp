@@ -6,14 +6,6 @@ using namespace mod;
 using namespace mod::importer;
 using namespace mod::nn;
 
-/// An index with one variable per axis: it stands for every element at once.
-static Index getGeneralIndex(ArrayRef<Dim> shape) {
-  Index index;
-  for (const Dim &extent : shape)
-    index.push_back(Dim::variable(toText("#", index.size()), extent));
-  return index;
-}
-
 /// The coordinate along `axis` of a tensor of `shape`, ready to broadcast.
 static Value getCoordinate(Node &n, ArrayRef<Dim> shape, size_t axis) {
   return n.iota(shape[axis], int64_t(shape.size() - axis - 1));

@@ -87,7 +87,7 @@ static Results importEmbedNorm(Node &n) {
                       n.getFloat("epsilon", 1e-12));
   Value mask = n.optional(7);
   if (!mask)
-    mask = n.broadcast(n.scalar(Dim(0), getElement(ids)), getShape(ids));
+    mask = n.zerosLike(ids);
   return {y, n.squeeze(n.reduce(Reduction::Sum, mask, 1), 1), sum};
 }
 

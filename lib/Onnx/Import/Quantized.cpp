@@ -29,12 +29,8 @@ static std::string getName(Value value) {
 /// Stores `data` under `name`, or under one like it if that has other data.
 static Value addWeight(Builder &b, std::string name, const HostTensor &data) {
   const NamedTensors &weights = getWeights(b.builder.getContext());
-  auto isAlike = [&](const HostTensor &other) {
-    return other.getDType() == data.getDType() &&
-           other.getShape() == data.getShape() &&
-           other.getBytes() == data.getBytes();
-  };
-  while (weights.contains(name) && !isAlike(weights.at(name)))
+
+  while (weights.contains(name) && weights.at(name) != data)
     name += "_";
   return b.weight(name, data);
 }

@@ -63,8 +63,8 @@ void importer::registerRoutingOps(Registry &ops) {
   ops["mod.ScatterAdd"] = [](Node &n) {
     Value base = n.input(0),
           gates = getSplat(n.input(4)) == 1 ? Value() : n.input(4);
-    return verified(ScatterAddOp::create(n.builder, n.loc, base.getType(),
-                                         n.input(3), base, n.input(1), gates));
+    return verified(ScatterAddOp::create(n.builder, n.loc, n.input(3), base,
+                                         n.input(1), gates));
   };
   ops["mod.StopGradient"] = [](Node &n) {
     return n.map(Fn::StopGradient, n.input(0));

@@ -89,7 +89,7 @@ static Value importPool(Node &n, Reduction kind) {
     return y;
   Shape plane = getShape(n.input(0));
   plane[0] = plane[1] = 1;
-  return n.div(y, pool(n.broadcast(n.scalar(1.0, getElement(y)), plane)));
+  return n.div(y, pool(n.fill(1, plane, getElement(y))));
 }
 
 static Value importGlobalPool(Node &n, Reduction kind) {

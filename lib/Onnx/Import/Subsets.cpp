@@ -82,9 +82,7 @@ Shape Widener::widen(Shape shape) const {
 }
 
 bool Widener::counts(Value indices, const Dim &stride) const {
-  Index index;
-  for (const Dim &extent : getShape(indices))
-    index.push_back(Dim::variable(toText("#", index.size()), extent));
+  Index index = getGeneralIndex(getShape(indices));
   return !index.empty() && getDim(indices, 0) == all &&
          evaluate(indices, index) == Scalar(index[0] * stride);
 }

@@ -1,5 +1,4 @@
-//===- Subsets.h - Rows that NonZero picks and a scatter returns -*- C++
-//-*-===//
+//===- Subsets.h - Rows that NonZero picks ----------------------*- C++ -*-===//
 
 #ifndef MOD_LIB_ONNX_IMPORT_SUBSETS_H
 #define MOD_LIB_ONNX_IMPORT_SUBSETS_H

@@ -38,13 +38,7 @@ static bool isTranspose(const HostTensor &a, const HostTensor &b) {
 static bool isTaken(nn::Builder &b, StringRef name, const HostTensor &data) {
   const NamedTensors &weights = nn::getWeights(b.builder.getContext());
   auto found = weights.find(name);
-  if (found == weights.end())
-    return false;
-  const HostTensor &other = found->second;
-  return other.getDType() != data.getDType() ||
-         other.getShape() != data.getShape() ||
-         (other.getElement(0) != data.getElement(0) &&
-          other.getBytes() != data.getBytes());
+  return found != weights.end() && found->second != data;
 }
 
 Value importer::WeightTable::add(nn::Builder &b, StringRef name,
@@ -61,8 +55,7 @@ Value importer::WeightTable::add(nn::Builder &b, StringRef name,
   for (const auto &[other, value] : matrices) {
     if (!isMatrix || other.getDType() != data.getDType())
       continue;
-    if (other.getShape() == data.getShape() &&
-        other.getBytes() == data.getBytes())
+    if (other == data)
       return value;
     if (isTranspose(other, data))
       return b.swapAxes(value, 0, 1);

@@ -1,5 +1,5 @@
-// RUN: mod-opt %s --kernel-fuse=operand-type=bf16 | FileCheck %s
-// RUN: mod-opt %s --kernel-fuse | FileCheck %s --check-prefix=F32
+// RUN: mod-opt %s --split-input-file --kernel-fuse=operand-type=bf16 | FileCheck %s
+// RUN: mod-opt %s --split-input-file --kernel-fuse | FileCheck %s --check-prefix=F32
 
 // F32-NOT: bf16
 
@@ -26,5 +26,28 @@ func.func @main(%g: !m {nn.gradient}) -> (!m {nn.gradient}) {
   %x = nn.softmax %g axis 1 : (!m) -> !m
   %p = nn.matmul %g, %x : (!m, !m) -> !m
   %y = nn.map add %p, %x : (!m, !m) -> !m
+  return %y : !m
+}
+
+// -----
+
+// A trained matrix is rounded once for both of its products, and a table that
+// gives a few rows not at all.
+// CHECK: @main(%[[TABLE:[^:]+]]: memref<?xf32>{{[^%]+}}%[[MATRIX:[^:]+]]:
+// CHECK: %[[W:.+]] = kernel.load %[[MATRIX]][
+// CHECK-NEXT: kernel.store %[[W]], %[[TWIN:.+]][{{.+}}] : f32 -> memref<?xbf16>
+// CHECK: kernel.matmul
+// CHECK: kernel.load %[[TABLE]][
+// CHECK: } rhs {
+// CHECK: kernel.load %[[TWIN]][
+// CHECK-NOT: kernel.rows
+// CHECK: } rhs {
+// CHECK: kernel.load %[[TWIN]][
+!m = tensor<8x8xf32>
+func.func @main(%table: tensor<99x8xf32>, %w: !m, %ids: tensor<8xi64>) -> (!m {nn.gradient}) {
+  %x = nn.take %table[%ids] axis 0 : (tensor<99x8xf32>, tensor<8xi64>) -> !m
+  %p = nn.matmul %x, %w : (!m, !m) -> !m
+  %t = nn.transpose %w [1, 0] : (!m) -> !m
+  %y = nn.matmul %p, %t : (!m, !m) -> !m
   return %y : !m
 }

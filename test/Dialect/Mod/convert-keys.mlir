@@ -24,7 +24,7 @@
 // RUN: not mod-opt %S/../Inputs/block.mlir --mod-convert="blocks=0 key-capacity=1" %{error} -DTEXT="'key-capacity' needs keys=router"
 // RUN: not %{window} --mod-set="unit=keys gate=raw" %{error} -DTEXT="option 'gate': that of keys is chosen by --mod-convert"
 // RUN: not %{window} --mod-probe %{error} -DTEXT="router 0.keys has no unit to probe"
-// RUN: %{window} | sed 's/window = 16/window = -1/' | not mod-opt %{error} -DTEXT="expected expert and window in [0, 2^31), got -1"
+// RUN: %{window} | sed 's/window = 16/window = -1/' | not mod-opt %{error} -DTEXT="expected window in [0, 2^31), got -1"
 // RUN: mod-opt %t.onnx --mod-convert="blocks=0 keys=router window=16 select=threshold" | sed 's/window = 16/window = 0/' \
 // RUN:   | not mod-opt --mod-decode %{error} -DTEXT="its keys are not a window and then a route's"
 // ERROR: error: {{.*}}[[TEXT]]

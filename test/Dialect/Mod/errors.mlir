@@ -41,7 +41,7 @@ func.func @f(%s: tensor<2x8xf32>) {
 // -----
 
 func.func @f(%s: tensor<2x8xf32>) {
-  // expected-error @+1 {{expected keep_first, keep_last and block in [0, 2^31), got -1}}
+  // expected-error @+1 {{expected keep_first in [0, 2^31), got -1}}
   %rows, %counts = mod.route topk %s {block = 0, capacity = "0.5", keep_first = -1} : (tensor<2x8xf32>) -> (tensor<2x?xi64, #nn.dims<2, k>>, tensor<2xi64>)
   return
 }

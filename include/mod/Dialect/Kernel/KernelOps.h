@@ -42,6 +42,9 @@ inline bool isKernel(mlir::Operation *op) {
                    SelectOp>(op);
 }
 
+/// The tensor type of an argument of a fused model.
+mlir::ShapedType getPortType(mlir::BlockArgument port);
+
 /// The type that scalar code holds an element in.
 mlir::Type getScalarType(mlir::Type element);
 

@@ -124,6 +124,11 @@ def Mod_ScatterAddOp : Mod_Op<"scatter_add"> {
   let arguments = (ins NN_Floats:$updates, NN_Floats:$base, NN_I64s:$rows,
                        Optional<NN_F32s>:$gates);
   let results = (outs NN_Floats:$result);
+  let builders = [
+    OpBuilder<(ins "::mlir::Value":$updates, "::mlir::Value":$base,
+                   "::mlir::Value":$rows, CArg<"::mlir::Value", "{}">:$gates), [{
+      build($_builder, $_state, base.getType(), updates, base, rows, gates);
+    }]>];
   let assemblyFormat = [{
     $updates `into` $base `[` $rows `]` (`gated` $gates^)? attr-dict `:`
     functional-type(operands, results)

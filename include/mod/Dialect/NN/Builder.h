@@ -34,6 +34,10 @@ public:
   Value scalar(const Scalar &value, mlir::Type element) {
     return constant(value, {}, element);
   }
+  Value fill(double value, ArrayRef<Dim> shape, mlir::Type element) {
+    return broadcast(scalar(value, element), shape);
+  }
+  Value zerosLike(Value x) { return fill(0, getShape(x), getElement(x)); }
   /// A vector of i64.
   Value sizes(ArrayRef<Dim> values);
   /// Stores `data` under `name`.
@@ -43,6 +47,11 @@ public:
 
   Value map(Fn fn, ArrayRef<Operand> operands);
   Value map(Fn fn, Value x) { return map(fn, ArrayRef<Operand>(x)); }
+  /// The function of `op`, on other operands.
+  Value mapLike(MapOp op, ArrayRef<Operand> operands) {
+    return op.getFn() == Fn::Cast ? cast(operands[0].tensor, getElement(op))
+                                  : map(op.getFn(), operands);
+  }
   Value add(const Operand &a, const Operand &b) { return map(Fn::Add, {a, b}); }
   Value sub(const Operand &a, const Operand &b) { return map(Fn::Sub, {a, b}); }
   Value mul(const Operand &a, const Operand &b) { return map(Fn::Mul, {a, b}); }
@@ -121,15 +130,6 @@ void rewriteEach(mlir::func::FuncOp model, mlir::Value (*rule)(Builder &, Op)) {
   }
   removeRedundancy(model);
 }
-
-/// The formula of `op`, in simpler ops.
-mlir::Value expandRope(Builder &b, RopeOp op);
-/// The formula of `nn.dequantize`, for any number of leading axes. `block` is
-/// along the last.
-mlir::Value expandCodes(Builder &b, mlir::Value codes, mlir::Value scales,
-                        mlir::Value zeros, int64_t bits, int64_t block);
-/// Expresses every convolution and RoPE by simpler ops.
-void decompose(mlir::func::FuncOp model);
 
 /// Brings an axis into [0, rank), or throws.
 int64_t normalizeAxis(int64_t axis, int64_t rank);

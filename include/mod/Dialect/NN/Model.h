@@ -26,6 +26,7 @@ struct ModelPass : Generated {
 
 std::string getInputName(mlir::func::FuncOp model, unsigned index);
 std::string getOutputName(mlir::func::FuncOp model, unsigned index);
+bool hasOutput(mlir::func::FuncOp model, StringRef name);
 mlir::Value addInput(mlir::func::FuncOp model, StringRef name, mlir::Type type);
 void addOutput(mlir::func::FuncOp model, StringRef name, mlir::Value value);
 /// Whether `--mod-grad` has been applied.

@@ -55,6 +55,11 @@ inline mlir::Type getElement(mlir::Value value) {
 inline bool isFloat(mlir::Value value) { return getElement(value).isFloat(); }
 inline bool isBool(mlir::Value value) { return getElement(value).isInteger(1); }
 
+/// Replaces a symbol in the type of `tensor`, or in all the types and sizes
+/// that `op` itself holds.
+void replaceSymbolIn(mlir::Value tensor, const Dim &symbol, const Dim &value);
+void replaceSymbolIn(mlir::Operation *op, const Dim &symbol, const Dim &value);
+
 /// NumPy's rule. Throws on a mismatch.
 Shape broadcastShapes(ArrayRef<Dim> a, ArrayRef<Dim> b);
 

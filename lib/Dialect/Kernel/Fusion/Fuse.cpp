@@ -5,7 +5,7 @@
 #include "Outliers.h"
 #include "mlir/IR/Iterators.h"
 #include "mod/Dialect/Kernel/Passes.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/NN/Builder.h"
 
 namespace mod::kernel {
@@ -57,31 +57,6 @@ private:
 };
 } // namespace
 
-/// `matrix`, a view of an input, over an identity of that input. Null if it is
-/// no such view.
-static Value viewThroughIdentity(nn::Builder &b, Value matrix) {
-  Operation *op = matrix.getDefiningOp();
-  if (!op)
-    return nn::isFloat(matrix) ? b.map(nn::Fn::StopGradient, matrix) : Value();
-  Value source = nn::isView(op) || nn::getMap(matrix, nn::Fn::Cast)
-                     ? viewThroughIdentity(b, op->getOperand(0))
-                     : Value();
-  if (!source)
-    return {};
-  Operation *copy = b.builder.clone(*op);
-  copy->setOperand(0, source);
-  return copy->getResult(0);
-}
-
-/// The plan stores an identity that feeds products, in their type. So a trained
-/// matrix is converted once, and not by every tile that reads it.
-static Value convertOnce(nn::Builder &b, nn::MatMulOp op) {
-  if (!isDotProduct(op) && op.getRhs().getType().hasStaticShape())
-    if (Value matrix = viewThroughIdentity(b, op.getRhs()))
-      op.getRhsMutable().set(matrix);
-  return {};
-}
-
 /// Whether the kernel of `op` leaves out the unused slots that it sums over.
 static bool stopsAtCounts(Operation *op) {
   auto sum = llvm::dyn_cast<nn::ReduceOp>(op);
@@ -116,9 +91,7 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
     simplifySelection(model);
     nn::removeRedundancy(model);
     checkSlotsStayApart(model, stopsAtCounts);
-    bool narrows = operandType != "f32" && nn::hasGradients(model);
-    if (narrows)
-      nn::rewriteEach(model, convertOnce);
+
     if (words == "int8" ||
         (words == "codes" && !model.getOps<nn::DequantizeOp>().empty()))
       nn::rewriteEach(model, separateOutliers);
@@ -135,7 +108,7 @@ struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
       }
     }
     outputs.finish();
-    if (narrows)
+    if (operandType != "f32" && nn::hasGradients(model))
       narrowOperands(host);
     model.erase();
 

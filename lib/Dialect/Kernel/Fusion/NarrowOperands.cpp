@@ -1,8 +1,9 @@
 //===- NarrowOperands.cpp - Second buffers, in the products' type ---------===//
 //
-// Nearly every gradient that a product reads is summed in f32 too, for a bias
-// or a residual. A product would round it again for each tile, and could not
-// copy it asynchronously. A twin is rounded once, to the same values.
+// A trained matrix is f32, and nearly every gradient that a product reads is
+// summed in f32 too, for a bias or a residual. A product would round them again
+// for each tile, and could not copy them asynchronously. A twin is rounded
+// once, to the same values.
 //
 //===----------------------------------------------------------------------===//
 
@@ -32,16 +33,22 @@ static Regions getFactors(Operation *kernel) {
       .Default(Regions());
 }
 
-/// The elements of a buffer in the workspace, or of an output's gradient.
-static std::optional<Dim> findSize(mlir::func::FuncOp function, Value buffer) {
-  if (auto alloc = buffer.getDefiningOp<AllocOp>())
+/// The elements of a buffer that is worth a twin: one in the workspace, an
+/// output's gradient, or a trained matrix. Other inputs, such as a table, may
+/// be read only in part.
+static std::optional<Dim> findSize(mlir::func::FuncOp function, LoadOp load) {
+  if (auto alloc = load.getBuffer().getDefiningOp<AllocOp>())
     return alloc.getSize().getValue()[0];
-  auto port = llvm::dyn_cast<mlir::BlockArgument>(buffer);
-  if (!port || !function.getArgAttr(port.getArgNumber(), nn::gradientAttr))
+  auto port = llvm::dyn_cast<mlir::BlockArgument>(load.getBuffer());
+  if (!port)
     return std::nullopt;
-  return product(nn::getShape(
-      function.getArgAttrOfType<mlir::TypeAttr>(port.getArgNumber(), tensorAttr)
-          .getValue()));
+  Dim size = product(nn::getShape(getPortType(port)));
+  auto matmul = llvm::dyn_cast<MatMulOp>(load->getParentOp());
+  bool isMatrix = matmul && load->getParentRegion() == &matmul.getRhs() &&
+                  size.isConstant();
+  return isMatrix || function.getArgAttr(port.getArgNumber(), nn::gradientAttr)
+             ? std::optional(size)
+             : std::nullopt;
 }
 
 /// Has the kernel that writes `buffer` write `twin` too. Where there is not
@@ -79,7 +86,7 @@ void kernel::narrowOperands(Host &host) {
       auto load = element.getDefiningOp<LoadOp>();
       if (!load || !nn::getElement(load.getBuffer()).isF32())
         continue;
-      std::optional<Dim> size = findSize(host.getFunction(), load.getBuffer());
+      std::optional<Dim> size = findSize(host.getFunction(), load);
       if (!size)
         continue;
       Value &twin = twins[load.getBuffer()];

@@ -64,12 +64,14 @@ Value kernel::separateOutliers(Builder &b, MatMulOp op) {
   WeightView view(op.getRhs());
   Matrix matrix = view.getMatrix();
   for (int64_t k : outliers) {
-    std::string row(view.shape[1] * sizeof(float), 0);
-    for (int64_t n = 0; n < view.shape[1]; ++n)
-      storeFloat(DType::F32, &row[n * sizeof(float)], matrix.getFloat(k, n));
-    std::string name =
-        toText("mod.outlier.", llvm::utohexstr(llvm::xxh3_64bits(row)));
-    Value weights = b.weight(name, {DType::F32, view.shape[1], std::move(row)});
+    HostTensor row = HostTensor::ofFloats(
+        view.shape[1],
+        llvm::map_to_vector(llvm::seq(view.shape[1]),
+                            [&](int64_t n) { return matrix.getFloat(k, n); }));
+    Value weights =
+        b.weight(toText("mod.outlier.",
+                        llvm::utohexstr(llvm::xxh3_64bits(row.getBytes()))),
+                 row);
     sum = b.add(sum, b.mul(b.toF32(b.slice(x, -1, k, 1)), weights));
   }
   return sum;

@@ -15,10 +15,7 @@ using nn::getShape;
 
 /// Whether `matrix` is a view of memory in which its columns are contiguous.
 static bool isTransposed(Host &host, Value matrix) {
-  Index index;
-  for (const Dim &extent : getShape(matrix))
-    index.push_back(
-        extent == 1 ? 0 : Dim::variable(toText("#i", index.size()), extent));
+  Index index = getGeneralIndex(getShape(matrix));
   Dim row = index.end()[-2];
   while (!host.findBuffer(matrix)) {
     mlir::Operation *op = matrix.getDefiningOp();

@@ -16,6 +16,13 @@ void KernelDialect::initialize() {
       >();
 }
 
+mlir::ShapedType kernel::getPortType(mlir::BlockArgument port) {
+  auto model = llvm::cast<mlir::func::FuncOp>(port.getOwner()->getParentOp());
+  return llvm::cast<mlir::ShapedType>(
+      model.getArgAttrOfType<mlir::TypeAttr>(port.getArgNumber(), tensorAttr)
+          .getValue());
+}
+
 mlir::Type kernel::getScalarType(mlir::Type element) {
   mlir::Builder builder(element.getContext());
   if (element.isFloat())

@@ -92,9 +92,7 @@ SmallVector<size_t> Splitter::findStageEnds(size_t begin, int64_t stageBytes) {
   for (BlockArgument port : model.getArguments()) {
     if (!has(port, nn::gradientAttr) || !has(port, outputAttr))
       continue;
-    auto type = llvm::cast<mlir::ShapedType>(
-        model.getArgAttrOfType<mlir::TypeAttr>(port.getArgNumber(), tensorAttr)
-            .getValue());
+    mlir::ShapedType type = getPortType(port);
     // The gradient of an input may be read again, and is no later stage's
     // input.
     lives[port].lastWrite = lives[port].last;

@@ -1,12 +1,12 @@
 //===- Branches.cpp - The two graphs of a merged decoder ------------------===//
 
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 
 using namespace mod;
 using namespace mod::nn;
 using mlir::func::FuncOp;
 
-mlir::ModuleOp mod::getSecondBranch(mlir::ModuleOp module) {
+static mlir::ModuleOp getSecondBranch(mlir::ModuleOp module) {
   for (auto nested : module.getOps<mlir::ModuleOp>())
     if (nested->hasAttr(ModDialect::conditionAttr))
       return nested;

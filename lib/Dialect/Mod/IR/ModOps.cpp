@@ -196,15 +196,14 @@ LogicalResult RouteOp::verify() {
       failed(verifyShape(*this, getCounts(), shape[0], "counts")) ||   // C3
       failed(verifyShape(*this, getControls(), Dim(2), "controls")))   // C7
     return mlir::failure();
-  for (int64_t number : {getKeepFirst(), getKeepLast(), getBlock()})
+  for (auto [name, number] : {std::pair("keep_first", getKeepFirst()),
+                              {"keep_last", getKeepLast()},
+                              {"block", getBlock()},
+                              {"expert", getExpert()},
+                              {"window", getWindow()}})
     if (number < 0 || number > INT32_MAX) // C5
-      return emitOpError("expected keep_first, keep_last and block in "
-                         "[0, 2^31), got ")
-             << number;
-  for (int64_t number : {getExpert(), getWindow()})
-    if (number < 0 || number > INT32_MAX) // C5
-      return emitOpError("expected expert and window in [0, 2^31), got ")
-             << number;
+      return emitOpError("expected ")
+             << name << " in [0, 2^31), got " << number;
   if (getSelect() == Selection::Predictor && !getLogits()) // C6
     return emitOpError("expected the logits of a predictor");
   return diagnose(getLoc(), [&] { Capacity::parse(getCapacity()); }); // C4

@@ -3,7 +3,7 @@
 #include "Blocks.h"
 #include "NewWeights.h"
 #include "Options.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 #include "llvm/Support/xxhash.h"
@@ -97,9 +97,7 @@ static HostTensor addProduct(const HostTensor &matrix, const HostTensor &down,
     for (int64_t j = 0; j < columns; ++j)
       sum[isTransposed ? j * rows + i : i * columns + j] += row[j];
   }
-  std::string bytes(reinterpret_cast<const char *>(sum.data()),
-                    sum.size() * sizeof(float));
-  return HostTensor(DType::F32, matrix.getShape(), std::move(bytes))
+  return HostTensor::ofFloats(matrix.getShape(), sum)
       .convert(matrix.getDType());
 }
 

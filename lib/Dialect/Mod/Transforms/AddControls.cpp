@@ -1,6 +1,6 @@
 //===- AddControls.cpp - Capacities and thresholds as an input ------------===//
 
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 

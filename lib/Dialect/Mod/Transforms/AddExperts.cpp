@@ -1,9 +1,10 @@
 //===- AddExperts.cpp - Turning dense MLPs into mixtures of experts -------===//
 
+#include "Padding.h"
 #include "RoutedClone.h"
 #include "Router.h"
 #include "Units.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Parameters.h"
 
@@ -116,8 +117,8 @@ static void addExperts(mlir::func::FuncOp model, TransformerBlock block,
     Value gates = buildGates(b, route, Gate::Sigmoid);
     Value updates =
         toRows(b, RoutedClone(builder, layouts, route, dense).get(output));
-    y = ScatterAddOp::create(builder, b.loc, y.getType(), updates, y,
-                             route.getRows(), gates);
+    y = ScatterAddOp::create(builder, b.loc, updates, y, route.getRows(),
+                             gates);
   }
   mlp.sum.replaceAllUsesWith(fromRows(b, y, mlp.sum, layouts.get(mlp.sum)));
 }

@@ -9,39 +9,6 @@ using namespace mod::nn;
 using mlir::Operation;
 using mlir::Value;
 
-OpSet mod::getDescendants(Value value) {
-  OpSet found;
-  for (Operation &op : value.getParentBlock()->without_terminator())
-    if (llvm::any_of(op.getOperands(), [&](Value operand) {
-          return operand == value || found.contains(operand.getDefiningOp());
-        }))
-      found.insert(&op);
-  return found;
-}
-
-OpSet mod::getAncestors(mlir::ValueRange values) {
-  OpSet found;
-  auto visit = [&](mlir::ValueRange operands) {
-    for (Value operand : operands)
-      if (Operation *op = operand.getDefiningOp())
-        found.insert(op);
-  };
-  visit(values);
-  for (size_t next = 0; next < found.size(); ++next)
-    visit(found[next]->getOperands());
-  return found;
-}
-
-OpSet mod::getOpsBetween(Value from, mlir::ValueRange to) {
-  OpSet ops = getDescendants(from), needed = getAncestors(to);
-  ops.remove_if([&](Operation *op) { return !needed.contains(op); });
-  return ops;
-}
-
-bool mod::hasProduct(Value from, Value to) {
-  return llvm::any_of(getOpsBetween(from, to), llvm::IsaPred<MatMulOp>);
-}
-
 OpSet TransformerBlock::getOps() const { return getOpsBetween(input, output); }
 
 /// The scatter that defines `value`, if that is a routed unit's output.
@@ -66,12 +33,6 @@ SmallVector<RouteOp> TransformerBlock::getRoutes(RoutedUnit unit) const {
           !llvm::is_contained(routes, gather.getRoute()))
         routes.push_back(gather.getRoute());
   return routes;
-}
-
-/// Whether `op` passes its first operand on, in another layout or type.
-static bool isPassive(Operation *op) {
-  return llvm::isa_and_present<ReshapeOp, TransposeOp>(op) ||
-         (op && getMap(op->getResult(0), Fn::Cast));
 }
 
 /// A constant factor is part of the connection only if the stream forks ahead
@@ -115,26 +76,6 @@ static Value findFork(AttentionOp attention) {
     }
   }
   return {};
-}
-
-SmallVector<Value> mod::findCuts(Value from, mlir::ValueRange to) {
-  OpSet ops = getOpsBetween(from, to);
-  auto countUses = [&](Value value) {
-    return llvm::count_if(value.getUsers(),
-                          [&](Operation *user) { return ops.contains(user); });
-  };
-  SmallVector<Value> cuts;
-  int64_t pending = countUses(from);
-  for (Operation *op : ops) {
-    pending -= llvm::count_if(op->getOperands(), [&](Value operand) {
-      return operand == from || ops.contains(operand.getDefiningOp());
-    });
-    if (pending == 0 && !isPassive(op))
-      cuts.push_back(op->getResult(0));
-    for (Value result : op->getResults())
-      pending += countUses(result);
-  }
-  return cuts;
 }
 
 /// Whether the unit whose updates `scatter` adds is post-norm.

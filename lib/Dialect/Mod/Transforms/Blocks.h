@@ -3,12 +3,10 @@
 #ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_BLOCKS_H
 #define MOD_LIB_DIALECT_MOD_TRANSFORMS_BLOCKS_H
 
+#include "Dataflow.h"
 #include "mod/Dialect/Mod/ModOps.h"
-#include "llvm/ADT/SetVector.h"
 
 namespace mod {
-
-using OpSet = llvm::SetVector<mlir::Operation *>;
 
 /// A stretch of the residual stream, from one fork ahead of a self-attention to
 /// the next.
@@ -27,20 +25,8 @@ struct TransformerBlock {
 /// Finds blocks by dataflow alone. Throws if there are none.
 SmallVector<TransformerBlock> findBlocks(mlir::func::FuncOp model);
 
-/// The ops on the paths from `from` to `to`, in order.
-OpSet getOpsBetween(mlir::Value from, mlir::ValueRange to);
-/// Whether a matrix product is among them.
-bool hasProduct(mlir::Value from, mlir::Value to);
-/// The values that every path from `from` to `to` goes through, in order, less
-/// those that are only views or casts.
-SmallVector<mlir::Value> findCuts(mlir::Value from, mlir::ValueRange to);
 /// The stream that a residual connection carries as `value`.
 mlir::Value getResidualSource(mlir::Value value);
-
-/// The ops that use `value`, directly or not, in order.
-OpSet getDescendants(mlir::Value value);
-/// The ops that `values` are computed by, their own included.
-OpSet getAncestors(mlir::ValueRange values);
 
 } // namespace mod
 

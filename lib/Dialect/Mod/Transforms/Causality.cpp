@@ -1,8 +1,6 @@
-//===- Causality.cpp - What cannot be decoded -----------------------------===//
+//===- Causality.cpp - What looks at later tokens -------------------------===//
 
 #include "Causality.h"
-
-#include "mod/Dialect/NN/Evaluate.h"
 
 using namespace mod;
 using namespace mod::nn;
@@ -39,25 +37,30 @@ struct FewTokens final : Probe {
 } // namespace
 
 /// Whether `mask` is known to hide a key, even if only one of its terms is.
-static bool hides(Value mask, ArrayRef<Dim> outer) {
+static bool hides(Value mask, ArrayRef<Dim> outer, const Probe &probe) {
   Index index = getBroadcastIndex(mask, outer);
-  FewTokens probe;
+
   if (std::optional<Scalar> known = evaluate(mask, index, &probe))
     return isFloat(mask) ? std::get<double>(*known) <= hidingAddend
                          : std::get<Dim>(*known) == 0;
   Operation *op = mask.getDefiningOp();
   if (isView(op))
-    return hides(op->getOperand(0), getSourceIndex(op, index));
+    return hides(op->getOperand(0), getSourceIndex(op, index), probe);
   return (getMap(mask, Fn::And) || getMap(mask, Fn::Add)) &&
          llvm::any_of(op->getOperands(),
-                      [&](Value term) { return hides(term, index); });
+                      [&](Value term) { return hides(term, index, probe); });
+}
+
+bool mod::hidesKey(mlir::ValueRange masks, int64_t query, int64_t key,
+                   const Probe &probe) {
+  return llvm::any_of(masks, [&](Value mask) {
+    return hides(mask, {0, 0, query, key}, probe);
+  });
 }
 
 void mod::checkCausal(ArrayRef<Value> masks) {
-  for (auto [query, key] : {std::pair(0, 1), {2, 3}})
-    require(
-        llvm::any_of(
-            masks, [&](Value mask) { return hides(mask, {0, 0, query, key}); }),
-        "it lets a token see later ones, so the model is not causal; "
-        "compile it without --decode");
+  FewTokens probe;
+  require(hidesKey(masks, 0, 1, probe) && hidesKey(masks, 2, 3, probe),
+          "it lets a token see later ones, so the model is not causal; "
+          "compile it without --decode");
 }

@@ -1,11 +1,17 @@
-//===- Causality.h - What cannot be decoded ---------------------*- C++ -*-===//
+//===- Causality.h - What looks at later tokens -----------------*- C++ -*-===//
 
 #ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_CAUSALITY_H
 #define MOD_LIB_DIALECT_MOD_TRANSFORMS_CAUSALITY_H
 
 #include "mod/Dialect/Mod/ModOps.h"
+#include "mod/Dialect/NN/Evaluate.h"
 
 namespace mod {
+
+/// Whether any of `masks` is known to hide `key` from `query`, in the first
+/// head.
+bool hidesKey(mlir::ValueRange masks, int64_t query, int64_t key,
+              const nn::Probe &probe);
 
 /// These throw if a route, or an attention with these masks, looks at later
 /// tokens.

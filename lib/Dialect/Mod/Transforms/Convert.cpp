@@ -1,7 +1,8 @@
 //===- Convert.cpp - Routing a transformer's blocks -----------------------===//
 
+#include "DropCache.h"
 #include "RouteBlock.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 
 namespace mod {

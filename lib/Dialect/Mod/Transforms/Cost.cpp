@@ -2,6 +2,8 @@
 
 #include "Cost.h"
 
+#include "Causality.h"
+
 using namespace mod;
 using namespace mod::nn;
 using mlir::Operation;
@@ -33,13 +35,7 @@ static bool looksCausal(AttentionOp attention) {
     setFew(route.getScores());
     setFew(route.getRows());
   }
-  return llvm::any_of(attention.getMasks(), [&](Value mask) {
-    std::optional<Scalar> element =
-        evaluate(mask, getBroadcastIndex(mask, {0, 0, 0, 1}), &sizes);
-    return element &&
-           (isBool(mask) ? std::get<Dim>(*element) == 0
-                         : std::get<double>(*element) <= hidingAddend);
-  });
+  return hidesKey(attention.getMasks(), 0, 1, sizes);
 }
 
 /// The ops that compute `value`, which is a route's operand, from the stream.
@@ -88,10 +84,7 @@ static void settle(Cost &cost, ArrayRef<RouteOp> routes, bool takesAll) {
     Dim length = getDim(route.getScores(), 1);
     Dim count = takesAll ? length : route.getTopKCount(length);
     for (Dim *size : {&cost.flops, &cost.kvBytes})
-      *size = size->substitute([&](const Atom *symbol) {
-        return Dim(symbol) == route.getSlots() ? std::optional(count)
-                                               : std::nullopt;
-      });
+      *size = size->replace(route.getSlots(), count);
   }
 }
 

@@ -1,7 +1,7 @@
 //===- CountFlops.cpp - The FLOPs that a batch took, with a gradient ------===//
 
 #include "Cost.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 
@@ -69,9 +69,8 @@ struct Counter {
 struct CountFlops final
     : BranchPass<mod::impl::CountFlopsPassBase<CountFlops>> {
   void runOnBranch(mlir::func::FuncOp model) override {
-    for (unsigned i = 0; i < model.getNumResults(); ++i)
-      require(getOutputName(model, i) != flopsName,
-              "the model has the output '", flopsName, "' already");
+    require(!hasOutput(model, flopsName), "the model has the output '",
+            flopsName, "' already");
     SmallVector<RouteOp> routes = getRoutes(model);
     require(llvm::any_of(routes,
                          [](RouteOp route) {

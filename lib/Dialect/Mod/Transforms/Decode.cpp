@@ -1,10 +1,11 @@
 //===- Decode.cpp - Continuing sequences from their caches ----------------===//
 
 #include "Causality.h"
+#include "DropCache.h"
 #include "Positions.h"
 #include "RoutedClone.h"
 #include "Router.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 
 namespace mod {
@@ -249,7 +250,7 @@ Value Decoder::keepWanted(Builder &b, Value value) const {
       mlir::IRMapping operands;
       operands.map(input, few);
       Value result = b.builder.clone(*op, operands)->getResult(0);
-      replaceSymbol(result, length, getDim(wanted, 0));
+      replaceSymbolIn(result, length, getDim(wanted, 0));
       return result;
     }
   }

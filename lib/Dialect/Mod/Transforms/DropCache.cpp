@@ -6,8 +6,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Blocks.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "DropCache.h"
+
+#include "Dataflow.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 #include "llvm/ADT/SetOperations.h"
@@ -99,27 +101,13 @@ Cache::Cache(FuncOp model)
 // Emptying it
 //===----------------------------------------------------------------------===//
 
-static void substitute(FuncOp model, const Atom *symbol, const Dim &value) {
-  auto replace = [&](ArrayRef<Dim> dims) {
-    return llvm::map_to_vector(dims, [&](const Dim &dim) {
-      return dim.substitute([&](const Atom *other) {
-        return other == symbol ? std::optional(value) : std::nullopt;
-      });
-    });
-  };
-  auto retype = [&](mlir::ValueRange tensors) {
-    for (Value x : tensors)
-      x.setType(getTensorType(replace(getShape(x)), getElement(x)));
-  };
-  retype(model.getArguments());
-  for (Operation &op : model.getOps()) {
-    retype(op.getResults());
-    for (mlir::NamedAttribute attribute : op.getAttrDictionary())
-      if (auto dims = llvm::dyn_cast<DimsAttr>(attribute.getValue()))
-        op.setAttr(attribute.getName(),
-                   DimsAttr::get(op.getContext(), replace(dims.getValue())));
-  }
-  Shape assumptions = replace(getAssumptions(model));
+static void substitute(FuncOp model, const Dim &symbol, const Dim &value) {
+  for (Value input : model.getArguments())
+    replaceSymbolIn(input, symbol, value);
+  for (Operation &op : model.getOps())
+    replaceSymbolIn(&op, symbol, value);
+
+  Shape assumptions = replaceSymbol(getAssumptions(model), symbol, value);
   model->removeAttr(assumeAttr);
   for (const Dim &slack : assumptions) {
     require(!slack.isAtMost(-1), "the model needs a cache that is not empty");
@@ -135,28 +123,26 @@ static void cancel(FuncOp model, const Dim &dim, const Dim &length) {
       free = symbol;
   });
   if (free)
-    substitute(model, free, Dim(free) - dim);
+    substitute(model, Dim(free), Dim(free) - dim);
 }
 
 /// What `op` comes to, where that is simpler now that the past is empty.
 static Value simplify(Builder &b, Operation *op) {
   Value result = op->getResult(0);
   Shape shape = getShape(result);
-  auto zeros = [&] {
-    return b.broadcast(b.scalar(Dim(0), getElement(result)), shape);
-  };
+
   if (product(shape) == 0)
-    return zeros();
+    return b.zerosLike(result);
   if (auto join = llvm::dyn_cast<ConcatOp>(op))
     return b.concat(join.getInputs(), join.getAxis());
   if (auto sum = llvm::dyn_cast<ReduceOp>(op))
     if (sum.getKind() == Reduction::Sum &&
         product(getShape(sum.getInput())) == 0)
-      return zeros();
+      return b.zerosLike(result);
   if (auto map = llvm::dyn_cast<MapOp>(op); map && !isFloat(map)) {
     for (int side = 0; side < 2; ++side) {
       if (map.getFn() == Fn::Mul && getSplat(map.getInputs()[side]) == 0)
-        return zeros();
+        return b.zerosLike(result);
       if (map.getFn() == Fn::Add && getSplat(map.getInputs()[side]) == 0)
         return b.broadcast(map.getInputs()[1 - side], shape);
     }

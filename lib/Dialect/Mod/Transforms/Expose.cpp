@@ -2,7 +2,7 @@
 
 #include "Blocks.h"
 #include "Router.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 
@@ -24,14 +24,11 @@ struct Expose final : BranchPass<mod::impl::ExposePassBase<Expose>> {
     auto wanted = llvm::map_to_vector(
         OptionText(what, "rows,scores,logits,output").asChoices(kinds),
         [](size_t i) { return kinds[i]; });
-    llvm::StringSet<> names;
-    for (unsigned i = 0; i < model.getNumResults(); ++i)
-      names.insert(getOutputName(model, i));
 
     if (llvm::is_contained(wanted, "blocks"))
       for (auto [number, block] : llvm::enumerate(findBlocks(model)))
         if (std::string name = toText("mod.block.", number);
-            names.insert(name).second)
+            !hasOutput(model, name))
           addOutput(model, name, block.output);
     if (llvm::count(wanted, "blocks") == std::ssize(wanted))
       return;
@@ -40,7 +37,7 @@ struct Expose final : BranchPass<mod::impl::ExposePassBase<Expose>> {
     for (RouteOp route : getRoutes(model)) {
       auto expose = [&](StringRef kind, mlir::Value value) {
         std::string name = toText("mod.", kind, ".", route.getLabel());
-        if (llvm::is_contained(wanted, kind) && names.insert(name).second)
+        if (llvm::is_contained(wanted, kind) && !hasOutput(model, name))
           addOutput(model, name, value);
       };
       Builder b(builder, route.getLoc());
@@ -49,11 +46,9 @@ struct Expose final : BranchPass<mod::impl::ExposePassBase<Expose>> {
         RouteOp outer = route.getOuter();
         if (!outer)
           return scores;
-        mlir::Value zeros = b.broadcast(b.scalar(0.0, getElement(scores)),
-                                        getShape(outer.getScores()));
-        return ScatterAddOp::create(builder, b.loc, zeros.getType(), scores,
-                                    zeros, outer.getRows(),
-                                    /*gates=*/mlir::Value());
+        return ScatterAddOp::create(builder, b.loc, scores,
+                                    b.zerosLike(outer.getScores()),
+                                    outer.getRows());
       };
       mlir::Value used = buildUsedSlots(b, route);
       expose("rows", b.select(used, buildPositions(b, route), -1));

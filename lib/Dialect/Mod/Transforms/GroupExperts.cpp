@@ -5,8 +5,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Blocks.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "Dataflow.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Experts.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
@@ -51,11 +51,6 @@ static Value routeRows(Builder &b, Value isTaken) {
   return createRoute(b.builder, b.loc, Selection::Threshold, scores, real,
                      {1, 1}, /*keepFirst=*/0, number)
       .getRows();
-}
-
-static Value addRows(Builder &b, Value updates, Value base, Value rows) {
-  return ScatterAddOp::create(b.builder, b.loc, base.getType(), updates, base,
-                              rows, /*gates=*/Value());
 }
 
 //===----------------------------------------------------------------------===//
@@ -115,14 +110,14 @@ static Value groupLookup(Builder &b, MatMulOp op) {
     return {};
 
   x = b.reshape(x, {1, count, depth});
-  Value y = b.broadcast(b.scalar(0.0, getElement(op)), {1, count, width});
+  Value y = b.fill(0, {1, count, width}, getElement(op));
   for (int64_t expert : llvm::seq(take.getInput().getType().getDimSize(0))) {
     Value rows = routeRows(b, b.equal(take.getIndices(), expert));
     Value matrix = b.squeeze(b.slice(take.getInput(), 0, expert, 1), 0);
     if (isColumn != isTransposed)
       matrix = b.swapAxes(matrix, 0, 1);
     Value own = GatherOp::create(b.builder, b.loc, x, rows);
-    y = addRows(b, b.matmul(own, matrix), y, rows);
+    y = ScatterAddOp::create(b.builder, b.loc, b.matmul(own, matrix), y, rows);
   }
   return b.reshape(y, getShape(op.getResult()));
 }
@@ -206,7 +201,8 @@ static Value groupMasked(Builder &b, MapOp op) {
   Shape shape = getShape(op.getResult());
   Value base = b.broadcast(op.getInputs()[isSum ? 0 : 2], shape);
   base = b.reshape(base, {1, count, shape.back()});
-  return b.reshape(addRows(b, get(y), base, rows), shape);
+  return b.reshape(ScatterAddOp::create(b.builder, b.loc, get(y), base, rows),
+                   shape);
 }
 
 void mod::groupExperts(mlir::func::FuncOp model) {

@@ -9,19 +9,6 @@ using namespace mod::nn;
 using mlir::Operation;
 using mlir::Value;
 
-Shape mod::replaceSymbol(ArrayRef<Dim> shape, const Dim &from, const Dim &to) {
-  return llvm::map_to_vector(shape, [&](const Dim &size) {
-    return size.substitute([&](const Atom *symbol) {
-      return symbol == from.getSymbol() ? std::optional(to) : std::nullopt;
-    });
-  });
-}
-
-void mod::replaceSymbol(Value value, const Dim &from, const Dim &to) {
-  value.setType(getTensorType(replaceSymbol(getShape(value), from, to),
-                              getElement(value)));
-}
-
 Value mod::takeRowsAlong(Builder &b, Value x, int64_t axis, Value positions) {
   return b.swapAxes(b.takeRows(b.swapAxes(x, 1, axis), positions), 1, axis);
 }
@@ -66,32 +53,20 @@ Positions::Positions(mlir::func::FuncOp model, const Dim &batch,
     : batch(batch), length(length), total(total) {
   rewriteEach(model, expandOuterProduct);
   findActivations(model);
-  auto lengthen = [&](Operation *op) {
-    for (mlir::NamedAttribute attribute : op->getAttrDictionary())
-      if (auto dims = llvm::dyn_cast<DimsAttr>(attribute.getValue()))
-        op->setAttr(
-            attribute.getName(),
-            DimsAttr::get(op->getContext(),
-                          replaceSymbol(dims.getValue(), length, total)));
-  };
-  lengthen(model);
+  replaceSymbolIn(model, length, total);
   for (Value input : model.getArguments())
     if (!isActivation(input))
-      replaceSymbol(input, length, total);
-  for (Operation &op : model.front().without_terminator()) {
-    if (isActivation(op.getResult(0)))
-      continue;
-    lengthen(&op);
-    for (Value result : op.getResults())
-      replaceSymbol(result, length, total);
-  }
+      replaceSymbolIn(input, length, total);
+  for (Operation &op : model.front().without_terminator())
+    if (!isActivation(op.getResult(0)))
+      replaceSymbolIn(&op, length, total);
 }
 
 //===----------------------------------------------------------------------===//
 // Masks
 //===----------------------------------------------------------------------===//
 
-/// A coordinate along one of a mask's four axes.
+/// A coordinate along one of a mask's four axes, as in `getGeneralIndex`.
 static Dim getCoordinate(int64_t axis, const Dim &extent) {
   return Dim::variable(toText("#", axis), extent);
 }
@@ -144,15 +119,11 @@ Value Positions::unroute(Builder &b, Value value, Index index,
   for (Value input : map.getInputs())
     operands.emplace_back(
         unroute(b, input, getBroadcastIndex(input, index), run));
-  return map.getFn() == Fn::Cast ? b.cast(operands[0].tensor, getElement(map))
-                                 : b.map(map.getFn(), operands);
+  return b.mapLike(map, operands);
 }
 
 Value Positions::getWholeMask(Builder &b, Value mask, unsigned run) const {
-  Index index;
-  for (auto [axis, extent] : llvm::enumerate(getShape(mask)))
-    index.push_back(getCoordinate(int64_t(axis), extent));
-  return unroute(b, mask, index, run);
+  return unroute(b, mask, getGeneralIndex(getShape(mask)), run);
 }
 
 //===----------------------------------------------------------------------===//
@@ -179,7 +150,7 @@ Value Positions::read(Builder &b, mlir::OpOperand &use, Value positions) const {
   int64_t axis = batch == 1 ? 0 : sequences - frame.begin();
 
   // That axis may hold heads or tokens too.
-  Dim inner = floorDiv(replaceSymbol(frame, length, total)[axis], batch);
+  Dim inner = floorDiv(frame[axis].replace(length, total), batch);
   if (batch == 1 || inner != 1) {
     Dim merged = batch == 1 ? shape[axis] : batch * inner;
     x = b.broadcast(x, withAxis(shape, axis, merged));

@@ -45,10 +45,6 @@ private:
 mlir::Value takeRowsAlong(nn::Builder &b, mlir::Value x, int64_t axis,
                           mlir::Value positions);
 
-/// `shape`, with `to` in place of the symbol `from`.
-Shape replaceSymbol(ArrayRef<Dim> shape, const Dim &from, const Dim &to);
-/// The same, in the type of `value`.
-void replaceSymbol(mlir::Value value, const Dim &from, const Dim &to);
 inline bool usesSymbol(mlir::Value value, const Dim &symbol) {
   return product(nn::getShape(value)).uses(symbol.getSymbol());
 }

@@ -1,7 +1,7 @@
 //===- Probe.cpp - Opening routed units to measurement --------------------===//
 
 #include "Router.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 
 namespace mod {

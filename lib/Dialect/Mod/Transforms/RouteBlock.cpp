@@ -2,6 +2,7 @@
 
 #include "RouteBlock.h"
 
+#include "Padding.h"
 #include "RoutedClone.h"
 #include "Router.h"
 #include "SplitProjections.h"
@@ -108,8 +109,8 @@ static SmallVector<RouteOp> route(const TransformerBlock &block,
   RoutedClone clone(builder, layouts, route, dense, kept);
   Value before = b.cast(toRows(b, clone.get(unit.base)), element);
   Value updates = b.sub(toRows(b, clone.get(unit.output)), before);
-  Value y = ScatterAddOp::create(builder, b.loc, base.getType(), updates, base,
-                                 route.getRows(), gates);
+  Value y = ScatterAddOp::create(builder, b.loc, updates, base, route.getRows(),
+                                 gates);
   Value output = unit.output;
   output.replaceAllUsesWith(fromRows(b, y, output, layouts.get(output)));
   return routes;

@@ -124,8 +124,7 @@ Value RoutedClone::clone(Builder &b, ScatterAddOp op) {
   Value rows = cloneForExpert(b, op.getRows());
   Value gates = op.getGates() ? cloneForExpert(b, op.getGates()) : Value();
   Value updates = cloneForExpert(b, op.getUpdates());
-  Value sum = ScatterAddOp::create(builder, b.loc, base.getType(), updates,
-                                   base, rows, gates);
+  Value sum = ScatterAddOp::create(builder, b.loc, updates, base, rows, gates);
   return b.reshape(sum, getClonedShape(op));
 }
 
@@ -165,9 +164,7 @@ Value RoutedClone::clone(Builder &b, Operation *op) {
         SmallVector<Operand> operands;
         for (Value input : map.getInputs())
           operands.emplace_back(getOperand(b, input, result));
-        return map.getFn() == Fn::Cast
-                   ? b.cast(operands[0].tensor, getElement(map))
-                   : b.map(map.getFn(), operands);
+        return b.mapLike(map, operands);
       })
       .Default([&](Operation *) { return cloneAlongAxis(b, op); });
 }

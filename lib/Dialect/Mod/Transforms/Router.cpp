@@ -1,9 +1,8 @@
-//===- Router.cpp - Scores, gates and real tokens -------------------------===//
+//===- Router.cpp - Scores, predictors and gates --------------------------===//
 
 #include "Router.h"
 
 #include "NewWeights.h"
-#include "RoutedClone.h"
 
 #include <numbers>
 
@@ -53,8 +52,7 @@ static Value buildRandomScores(Builder &b, Value x, std::mt19937_64 &engine) {
 
 Value mod::buildScores(Builder &b, Value x, Router router, const RouterId &id) {
   if (router == Router::None)
-    return b.broadcast(b.constant(Scalar(1.0), {}, b.builder.getF32Type()),
-                       {getDim(x, 0), getDim(x, 1)});
+    return b.fill(1, {getDim(x, 0), getDim(x, 1)}, b.builder.getF32Type());
   std::mt19937_64 engine = makeEngine(id, /*isPredictor=*/false);
   if (router == Router::Random)
     return buildRandomScores(b, x, engine);
@@ -167,73 +165,4 @@ Value mod::buildPositions(Builder &b, RouteOp route) {
     return route.getRows();
   return GatherOp::create(b.builder, b.loc, buildPositions(b, outer),
                           route.getRows());
-}
-
-static bool dependsOnInput(Value value) {
-  auto isInput = llvm::IsaPred<mlir::BlockArgument>;
-  return isInput(value) ||
-         llvm::any_of(getAncestors(value), [&](mlir::Operation *op) {
-           return llvm::any_of(op->getOperands(), isInput);
-         });
-}
-
-bool mod::hasPadding(AttentionOp attention) {
-  return llvm::any_of(attention.getMasks(), dependsOnInput);
-}
-
-/// What one head's `mask` says of each query's own key. With a cache, the
-/// queries are the last keys.
-static Value getDiagonal(Builder &b, Value mask, const Dim &queries) {
-  Dim batch = getDim(mask, 0), keys = getDim(mask, 2);
-  if (keys == 1)
-    return b.squeeze(mask, 2);
-  if (getDim(mask, 1) == 1)
-    return b.squeeze(b.slice(mask, 2, keys - queries, queries), 1);
-  Value own = b.add(b.iota(queries, 1), keys - queries);
-  return b.squeeze(b.takeAlong(mask, b.broadcast(own, {batch, queries, 1}), 2),
-                   2);
-}
-
-/// Whether every mask that depends on an input shows the keys that `pick` takes
-/// from it. Null if there is no such mask.
-static Value findVisible(Builder &b, AttentionOp attention, const Dim &batch,
-                         function_ref<Value(Value)> pick) {
-  Value all;
-  for (Value mask : attention.getMasks()) {
-    if (!dependsOnInput(mask))
-      continue;
-    mask = splitMaskBatch(b, attention, mask, batch);
-    Value visible = pick(b.squeeze(b.slice(mask, 1, 0, 1), 1));
-    if (isFloat(visible))
-      visible = b.less(hidingAddend, visible);
-    all = all ? b.map(Fn::And, {all, visible}) : visible;
-  }
-  return all;
-}
-
-Value mod::buildRealTokens(Builder &b, AttentionOp attention,
-                           const Dim &batch) {
-  Dim length = getDim(attention, 1);
-  Value real = findVisible(b, attention, batch, [&](Value mask) {
-    return getDiagonal(b, mask, length);
-  });
-  return real ? b.broadcast(real, {batch, length}) : real;
-}
-
-Value mod::buildEarlierTokens(Builder &b, AttentionOp attention,
-                              const Dim &batch) {
-  Dim length = getDim(attention, 1), keys = getDim(attention.getKey(), 1);
-  bool hasCache = false;
-  keys.forEachSymbol([&](const Atom *s) { hasCache |= !length.uses(s); });
-  if (!hasCache)
-    return {};
-  Dim past = keys - length;
-  Value visible = findVisible(b, attention, batch, [&](Value mask) {
-    mask = b.squeeze(b.slice(mask, 1, 0, 1), 1);
-    return getDim(mask, 1) == 1 ? mask : b.slice(mask, 1, 0, past);
-  });
-  if (!visible)
-    return b.broadcast(b.sizes(past), batch);
-  Value ones = b.toI64(b.broadcast(visible, {batch, past}));
-  return b.squeeze(b.reduce(Reduction::Sum, ones, 1), 1);
 }

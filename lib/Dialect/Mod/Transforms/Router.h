@@ -1,4 +1,4 @@
-//===- Router.h - Scores, gates and real tokens -----------------*- C++ -*-===//
+//===- Router.h - Scores, predictors and gates ------------------*- C++ -*-===//
 
 #ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTER_H
 #define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTER_H
@@ -42,18 +42,6 @@ mlir::Value buildUsedSlots(nn::Builder &b, RouteOp route);
 /// A route's rows as positions in the sequence, even if they count the slots of
 /// another.
 mlir::Value buildPositions(nn::Builder &b, RouteOp route);
-
-/// Whether a mask of `attention` depends on an input.
-bool hasPadding(nn::AttentionOp attention);
-
-/// Which of B x S tokens are not padding, or null if all are real. A token is
-/// padding if a mask that depends on an input hides it from itself.
-mlir::Value buildRealTokens(nn::Builder &b, nn::AttentionOp attention,
-                            const Dim &batch);
-
-/// How many real tokens of each sequence lie in the cache, or null without one.
-mlir::Value buildEarlierTokens(nn::Builder &b, nn::AttentionOp attention,
-                               const Dim &batch);
 
 } // namespace mod
 

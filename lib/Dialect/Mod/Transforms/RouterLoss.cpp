@@ -1,7 +1,7 @@
 //===- RouterLoss.cpp - Teaching causal selection to follow top-k ---------===//
 
 #include "Router.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 
 namespace mod {
@@ -30,12 +30,9 @@ static Value buildTargets(Builder &b, RouteOp route) {
     if (route.getEarlier())
       topK.getEarlierMutable().assign(route.getEarlier());
   }
-  auto fill = [&](double value, Value like) {
-    return b.broadcast(b.scalar(value, b.builder.getF32Type()), getShape(like));
-  };
-  Value ones = fill(1, topK.getRows()), zeros = fill(0, route.getScores());
-  return ScatterAddOp::create(b.builder, b.loc, zeros.getType(), ones, zeros,
-                              topK.getRows(), /*gates=*/Value());
+  Value ones = b.fill(1, getShape(topK.getRows()), b.builder.getF32Type());
+  return ScatterAddOp::create(b.builder, b.loc, ones,
+                              b.zerosLike(route.getScores()), topK.getRows());
 }
 
 /// softplus(z) - target * z. One test picks both halves of the stable form, so
@@ -70,9 +67,8 @@ struct RouterLoss final
   using BranchPass::BranchPass;
 
   void runOnBranch(mlir::func::FuncOp model) override {
-    for (unsigned i = 0; i < model.getNumResults(); ++i)
-      require(getOutputName(model, i) != lossName, "the model has the output '",
-              lossName, "' already");
+    require(!hasOutput(model, lossName), "the model has the output '", lossName,
+            "' already");
     SmallVector<RouteOp> routes = getRoutes(model);
     mlir::OpBuilder builder(model.front().getTerminator());
     SmallVector<Value> confusions;

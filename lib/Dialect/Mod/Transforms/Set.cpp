@@ -1,7 +1,7 @@
 //===- Set.cpp - Changing how a routed model selects and gates ------------===//
 
 #include "Router.h"
-#include "mod/Dialect/Mod/Cache.h"
+#include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 

@@ -1,7 +1,7 @@
 //===- SkipPadding.cpp - Dense blocks, on real tokens only ----------------===//
 
+#include "Padding.h"
 #include "RouteBlock.h"
-#include "Router.h"
 #include "mod/Dialect/Mod/Passes.h"
 
 namespace mod {

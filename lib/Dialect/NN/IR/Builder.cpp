@@ -135,33 +135,6 @@ Value Builder::dequantize(Value codes, Value scales, Value zeros, int64_t bits,
                               block);
 }
 
-Value nn::expandCodes(Builder &b, Value codes, Value scales, Value zeros,
-                      int64_t bits, int64_t block) {
-  int64_t last = getRank(codes) - 1;
-  if (bits == 4) {
-    Value bytes = b.unsqueeze(b.toI64(codes), last + 1);
-    Value halves = b.div(bytes, b.add(b.mul(b.iota(2), 15), 1));
-    codes = b.reshapeAxes(b.map(Fn::Rem, {halves, 16}), last, last + 2,
-                          2 * getDim(codes, last));
-  }
-  auto spread = [&](Value x) {
-    return getDim(x, last) == 1
-               ? x
-               : b.take(x, b.div(b.iota(getDim(codes, last)), block), last);
-  };
-  Value steps = b.cast(codes, getElement(scales));
-  steps = b.sub(steps, b.cast(spread(zeros), getElement(scales)));
-  return b.mul(steps, spread(scales));
-}
-
-Value nn::expandRope(Builder &b, RopeOp op) {
-  Value x = op.getInput(), straight = b.mul(x, op.getCos());
-  Dim half = floorDiv(getDim(x, -1), 2);
-  Value high = b.map(Fn::Neg, b.slice(x, -1, half, half));
-  Value turned = b.concat({high, b.slice(x, -1, 0, half)}, -1);
-  return b.add(straight, b.mul(turned, op.getSin()));
-}
-
 //===----------------------------------------------------------------------===//
 // Layout
 //===----------------------------------------------------------------------===//

@@ -43,6 +43,12 @@ std::string nn::getOutputName(func::FuncOp model, unsigned index) {
   return name ? name.str() : toText("output_", index);
 }
 
+bool nn::hasOutput(func::FuncOp model, StringRef name) {
+  return llvm::any_of(llvm::seq(model.getNumResults()), [&](unsigned i) {
+    return getOutputName(model, i) == name;
+  });
+}
+
 Value nn::addInput(func::FuncOp model, StringRef name, Type type) {
   unsigned index = model.getNumArguments();
   for (unsigned other = 0; other < index; ++other)

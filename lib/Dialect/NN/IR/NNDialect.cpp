@@ -151,6 +151,21 @@ Dim nn::getDim(Value value, int64_t axis) {
   return getShape(value)[axis < 0 ? axis + rank : axis];
 }
 
+void nn::replaceSymbolIn(Value tensor, const Dim &symbol, const Dim &value) {
+  tensor.setType(getTensorType(replaceSymbol(getShape(tensor), symbol, value),
+                               getElement(tensor)));
+}
+
+void nn::replaceSymbolIn(Operation *op, const Dim &symbol, const Dim &value) {
+  for (Value result : op->getResults())
+    replaceSymbolIn(result, symbol, value);
+  for (NamedAttribute attribute : op->getAttrDictionary())
+    if (auto dims = dyn_cast<DimsAttr>(attribute.getValue()))
+      op->setAttr(attribute.getName(),
+                  DimsAttr::get(op->getContext(),
+                                replaceSymbol(dims.getValue(), symbol, value)));
+}
+
 Shape nn::broadcastShapes(ArrayRef<Dim> a, ArrayRef<Dim> b) {
   if (a.size() < b.size())
     return broadcastShapes(b, a);

@@ -136,6 +136,23 @@ Type MapOp::inferType() {
                        compares ? IntegerType::get(getContext(), 1) : element);
 }
 
+Type DequantizeOp::inferType() {
+  RankedTensorType codes = getCodes().getType();
+  Type byte = codes.getElementType();
+  require(codes.hasStaticShape() && codes.getRank() == 2 && byte.isInteger(8) &&
+              (getBits() == 8 || (getBits() == 4 && byte.isUnsignedInteger())),
+          "expected a static matrix of 8-bit codes, or of unsigned 4-bit ones");
+  ArrayRef<int64_t> block = getBlock();
+  require(block.size() == 2 && block[0] > 0 && block[1] > 0,
+          "expected a block of two positive sizes");
+  Shape shape = {codes.getDimSize(0), codes.getDimSize(1) * 8 / getBits()};
+  Shape blocks = {ceilDiv(shape[0], block[0]), ceilDiv(shape[1], block[1])};
+  require(getShape(getScales()) == blocks &&
+              getZeros().getType() == getTensorType(blocks, byte),
+          "expected scales and zeros of shape ", toString(blocks));
+  return getTensorType(shape, getElement(getScales()));
+}
+
 Type RopeOp::inferType() {
   std::optional<int64_t> width = getDim(getInput(), -1).getConstant();
   require(width && *width % 2 == 0, "expected an even last dimension, got ",
@@ -228,23 +245,6 @@ Type ReduceOp::inferType() {
 }
 
 Type SoftmaxOp::inferType() { return inferAlongAxis(getInput(), getAxis()); }
-
-Type DequantizeOp::inferType() {
-  RankedTensorType codes = getCodes().getType();
-  Type byte = codes.getElementType();
-  require(codes.hasStaticShape() && codes.getRank() == 2 && byte.isInteger(8) &&
-              (getBits() == 8 || (getBits() == 4 && byte.isUnsignedInteger())),
-          "expected a static matrix of 8-bit codes, or of unsigned 4-bit ones");
-  ArrayRef<int64_t> block = getBlock();
-  require(block.size() == 2 && block[0] > 0 && block[1] > 0,
-          "expected a block of two positive sizes");
-  Shape shape = {codes.getDimSize(0), codes.getDimSize(1) * 8 / getBits()};
-  Shape blocks = {ceilDiv(shape[0], block[0]), ceilDiv(shape[1], block[1])};
-  require(getShape(getScales()) == blocks &&
-              getZeros().getType() == getTensorType(blocks, byte),
-          "expected scales and zeros of shape ", toString(blocks));
-  return getTensorType(shape, getElement(getScales()));
-}
 
 Type CumSumOp::inferType() { return inferAlongAxis(getInput(), getAxis()); }
 

@@ -105,17 +105,16 @@ void WeightView::reshape(ArrayRef<int64_t> newShape) {
   if (reshapeInPlace(newShape))
     return;
   Matrix all = getMatrix(0, 1);
-  std::string bytes;
+  std::vector<float> elements;
   for (int64_t i = 0, count = computeProduct(shape); i < count; ++i) {
     int64_t source = 0, rest = i;
     for (auto [extent, stride] : llvm::reverse(llvm::zip(shape, strides))) {
       source += rest % extent * stride;
       rest /= extent;
     }
-    float value = all.getFloat(0, source);
-    bytes.append(reinterpret_cast<const char *>(&value), sizeof value);
+    elements.push_back(all.getFloat(0, source));
   }
-  copy = HostTensor(DType::F32, newShape, std::move(bytes));
+  copy = HostTensor::ofFloats(newShape, elements);
   quantized = nullptr;
   offset = 0;
   strides = computeStrides(newShape);

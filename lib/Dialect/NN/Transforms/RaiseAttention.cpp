@@ -273,9 +273,7 @@ static Value getDistinctHeads(Builder &b, Value x) {
     return {};
 
   // The views in between must make head g * copies + c of group g.
-  Index wanted;
-  for (auto [name, extent] : llvm::zip("bgctd", to))
-    wanted.push_back(Dim::variable(toText("#", name), extent));
+  Index wanted = getGeneralIndex(to);
   Index index = {wanted[0], wanted[3], wanted[1] * to[2] + wanted[2],
                  wanted[4]};
   for (; x != source; x = x.getDefiningOp()->getOperand(0))

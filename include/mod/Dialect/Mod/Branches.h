@@ -1,15 +1,12 @@
-//===- Cache.h - Decoders that are published with a cache -------*- C++ -*-===//
+//===- Branches.h - The two graphs of a merged decoder ----------*- C++ -*-===//
 
-#ifndef MOD_DIALECT_MOD_CACHE_H
-#define MOD_DIALECT_MOD_CACHE_H
+#ifndef MOD_DIALECT_MOD_BRANCHES_H
+#define MOD_DIALECT_MOD_BRANCHES_H
 
 #include "mod/Dialect/Mod/ModOps.h"
 #include "mod/Dialect/NN/Model.h"
 
 namespace mod {
-
-/// The module that holds a merged decoder's second graph, or null.
-mlir::ModuleOp getSecondBranch(mlir::ModuleOp module);
 
 /// The model, and a merged decoder's second graph. Throws unless their inputs
 /// and outputs are alike.
@@ -27,10 +24,6 @@ struct BranchPass : nn::ModelPass<Generated> {
   }
 };
 
-/// Leaves the model that an empty cache gives, without the inputs and outputs
-/// that carry keys and values. Returns whether there were any.
-bool dropCache(mlir::func::FuncOp model);
-
 } // namespace mod
 
-#endif // MOD_DIALECT_MOD_CACHE_H
+#endif // MOD_DIALECT_MOD_BRANCHES_H

@@ -1,0 +1,40 @@
+//===- Workbench.h - A context, and loading a model into it -----*- C++ -*-===//
+
+#ifndef MOD_PIPELINES_WORKBENCH_H
+#define MOD_PIPELINES_WORKBENCH_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mod/Support/Dim.h"
+#include "mod/Support/Error.h"
+
+namespace mod {
+
+inline bool isOnnxPath(StringRef path) {
+  return path.ends_with_insensitive(".onnx");
+}
+/// Where the weights of an MLIR file or a library lie.
+inline std::string getWeightsPath(StringRef path) {
+  return toText(path, ".weights");
+}
+
+/// A context with our dialects, which throws errors and prints warnings.
+class Workbench {
+public:
+  Workbench();
+
+  /// Imports and raises ONNX, or parses MLIR, with its weights.
+  mlir::OwningOpRef<mlir::ModuleOp> load(StringRef path);
+  /// Reads the weights that lie beside the MLIR file `path`, if any.
+  void loadWeights(StringRef path);
+  /// Throws the errors reported so far, if `result` is a failure.
+  void check(mlir::LogicalResult result);
+
+  mlir::MLIRContext context;
+
+private:
+  std::string errors;
+};
+
+} // namespace mod
+
+#endif // MOD_PIPELINES_WORKBENCH_H

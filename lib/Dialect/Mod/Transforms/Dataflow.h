@@ -1,0 +1,30 @@
+//===- Dataflow.h - Paths between values ------------------------*- C++ -*-===//
+
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_DATAFLOW_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_DATAFLOW_H
+
+#include "mod/Dialect/NN/NNOps.h"
+#include "llvm/ADT/SetVector.h"
+
+namespace mod {
+
+using OpSet = llvm::SetVector<mlir::Operation *>;
+
+/// The ops that use `value`, directly or not, in order.
+OpSet getDescendants(mlir::Value value);
+/// The ops that `values` are computed by, their own included.
+OpSet getAncestors(mlir::ValueRange values);
+/// The ops on the paths from `from` to `to`, in order.
+OpSet getOpsBetween(mlir::Value from, mlir::ValueRange to);
+/// Whether a matrix product is among them.
+bool hasProduct(mlir::Value from, mlir::Value to);
+/// The values that every path from `from` to `to` goes through, in order, less
+/// those that are only views or casts.
+SmallVector<mlir::Value> findCuts(mlir::Value from, mlir::ValueRange to);
+
+/// Whether `op` passes its first operand on, in another layout or type.
+bool isPassive(mlir::Operation *op);
+
+} // namespace mod
+
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_DATAFLOW_H
