@@ -68,6 +68,13 @@ static bool canFollow(Operation *op, const llvm::SmallDenseSet<Value> &open) {
   return llvm::isa<ReshapeOp, ScatterAddOp>(op);
 }
 
+/// Whether the kernel of `dominant` leaves out the unused slots of `scatter`,
+/// which must not be written.
+static bool skipsUnusedSlots(Operation *dominant, ScatterAddOp scatter) {
+  return ArrayRef(getShape(dominant->getResult(0))).take_front(2) ==
+         ArrayRef(getShape(scatter.getRows()));
+}
+
 /// `dominant`, and the longest run of ops after it that leaves a single value.
 static SmallVector<Operation *>
 growEpilogue(Operation *dominant, const llvm::DenseSet<Operation *> &claimed) {
@@ -79,7 +86,9 @@ growEpilogue(Operation *dominant, const llvm::DenseSet<Operation *> &claimed) {
     if (llvm::none_of(op->getOperands(),
                       [&](Value v) { return open.contains(v); }))
       continue;
-    if (claimed.contains(op) || !canFollow(op, open))
+    auto scatter = llvm::dyn_cast<ScatterAddOp>(op);
+    if (claimed.contains(op) || !canFollow(op, open) ||
+        (scatter && !skipsUnusedSlots(dominant, scatter)))
       break;
     ops.insert(op);
     for (Value operand : op->getOperands())
@@ -89,7 +98,7 @@ growEpilogue(Operation *dominant, const llvm::DenseSet<Operation *> &claimed) {
     open.insert(op->getResult(0));
     if (open.size() == 1 && !isView(op))
       length = ops.size();
-    if (llvm::isa<ScatterAddOp>(op))
+    if (scatter)
       break;
   }
   return llvm::to_vector(ops.getArrayRef().take_front(length));
