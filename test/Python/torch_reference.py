@@ -25,6 +25,13 @@ _STYLES = {
         "bert.encoder.layer",
         {"num_attention_heads": 2, "intermediate_size": 56},
     ),
+    # Its attention has a bias that depends on the query and the key.
+    "deberta-v2": (
+        transformers.AutoModelForMaskedLM,
+        "deberta.encoder.layer",
+        {"num_attention_heads": 2, "intermediate_size": 56, "position_biased_input": False, "share_att_key": True}
+        | {"relative_attention": True, "position_buckets": 16, "pos_att_type": ["p2c", "c2p"]},
+    ),
 }
 STYLES = list(_STYLES)
 
@@ -111,7 +118,11 @@ class Routed(nn.Module):
         if keys == "routed":
             hidden = ~chosen[:, None, None] & ~torch.eye(x.shape[1], dtype=torch.bool)
             mask = call.arguments["attention_mask"]
-            call.arguments["attention_mask"] = torch.where(hidden, torch.finfo().min, 0.0 if mask is None else mask)
+            fill = torch.finfo().min if mask is None or mask.is_floating_point() else 0
+            call.arguments["attention_mask"] = torch.where(hidden, fill, 0.0 if mask is None else mask)
         soft = scores.sigmoid()
         gates = {"raw": scores, "sigmoid": soft, "one": 1 + (soft - soft.detach())}[gate]
-        return x + (gates * chosen)[..., None] * (run(*call.args, **call.kwargs) - x)
+        result = run(*call.args, **call.kwargs)
+        y, *others = result if isinstance(result, tuple) else [result]
+        y = x + (gates * chosen)[..., None] * (y - x)
+        return (y, *others) if others else y

@@ -24,8 +24,10 @@ static OpSet getDenseOps(const TransformerBlock &block, const Unit &unit,
                 keys == Keys::Routed ||
                 !ops.contains(op->getOperand(1).getDefiningOp()),
             describe(op), " needs the keys of skipped tokens; use keys=routed");
+  AttentionOp attention = block.attention;
+  llvm::append_range(needed, attention.getMasks());
   if (keys == Keys::All || (keys == Keys::Router && window))
-    llvm::append_range(needed, block.attention->getOperands().slice(1, 2));
+    needed.append({attention.getKey(), attention.getValue()});
   // Queries and keys with a router each still share their norm.
   for (Value cut : findCuts(unit.input, block.attention->getOperands()))
     if (keys == Keys::Router && !hasProduct(unit.input, cut))

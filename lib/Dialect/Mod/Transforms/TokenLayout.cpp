@@ -2,6 +2,8 @@
 
 #include "TokenLayout.h"
 
+#include "mod/Dialect/NN/Evaluate.h"
+
 using namespace mod;
 using namespace mod::nn;
 using mlir::Operation;
@@ -70,6 +72,35 @@ std::optional<TokenLayout> TokenLayouts::inferBroadcast(Operation *op) const {
   return common;
 }
 
+/// Whether an element of `value` depends on no tokens but those at `tokens`.
+bool TokenLayouts::readsOnly(Value value, ArrayRef<Dim> index,
+                             ArrayRef<Dim> tokens) const {
+  if (!isInside(value))
+    return true;
+  if (const std::optional<TokenLayout> &layout = entries.at(value).layout) {
+    const auto &[axis, stride, size] = layout->token;
+    return axis < 0 ||
+           llvm::is_contained(tokens,
+                              floorMod(floorDiv(index[axis], stride), size));
+  }
+  Operation *op = value.getDefiningOp();
+  if (isView(op))
+    return readsOnly(op->getOperand(0), getSourceIndex(op, index), tokens);
+  return llvm::isa<MapOp>(op) &&
+         llvm::all_of(op->getOperands(), [&](Value operand) {
+           return readsOnly(operand, getBroadcastIndex(operand, index), tokens);
+         });
+}
+
+/// A bias may depend on its own query and key, as DeBERTa's does. It stays
+/// dense and is gathered, so nothing ahead of it can be routed.
+bool TokenLayouts::isRoutableMask(AttentionOp attention, Value mask) const {
+  Index index = getGeneralIndex(getShape(mask));
+  return !isInside(mask) ||
+         (attention == selfAttention &&
+          readsOnly(mask, index, ArrayRef(index).take_back(2)));
+}
+
 std::optional<TokenLayout> TokenLayouts::infer(Operation *op) const {
   using Result = std::optional<TokenLayout>;
   auto unless = [](bool mixes, Result layout) {
@@ -125,8 +156,9 @@ std::optional<TokenLayout> TokenLayouts::infer(Operation *op) const {
       })
       .Case([&](AttentionOp attention) -> Result {
         if (!isInside(attention.getQuery()) ||
-            llvm::any_of(attention.getMasks(),
-                         [&](Value m) { return isInside(m); }))
+            !llvm::all_of(attention.getMasks(), [&](Value mask) {
+              return isRoutableMask(attention, mask);
+            }))
           return std::nullopt;
         const TokenLayout &layout = get(attention.getQuery());
         Dim outer = floorDiv(getDim(attention, 0), layout.batch.size);
@@ -158,7 +190,8 @@ void TokenLayouts::propagate(const OpSet &ops) {
   }
 }
 
-TokenLayouts::TokenLayouts(const TransformerBlock &block, const OpSet &ops) {
+TokenLayouts::TokenLayouts(const TransformerBlock &block, const OpSet &ops)
+    : selfAttention(block.attention) {
   Shape shape = getShape(block.input);
   auto place = [](int64_t axis, const Dim &stride, const Dim &size) {
     return size == 1 ? Place{-1, 1, 1} : Place{axis, stride, size};

@@ -55,7 +55,11 @@ private:
   void propagate(const OpSet &ops);
   std::optional<TokenLayout> infer(mlir::Operation *op) const;
   std::optional<TokenLayout> inferBroadcast(mlir::Operation *op) const;
+  bool readsOnly(mlir::Value value, ArrayRef<Dim> index,
+                 ArrayRef<Dim> tokens) const;
+  bool isRoutableMask(nn::AttentionOp attention, mlir::Value mask) const;
 
+  nn::AttentionOp selfAttention;
   llvm::DenseMap<mlir::Value, Entry> entries;
 };
 
