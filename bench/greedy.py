@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import mod_mlir
-from hub_models import CACHE, export
+from hub_models import fetch
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 PROMPTS = ["The history of the compiler begins", "Once", "Here is a short story about a lighthouse keeper and her cat."]
@@ -21,13 +21,7 @@ def check(name: str, count: int, threads: int) -> bool:
     original.generation_config = transformers.GenerationConfig()  # No token stops it.
     expected = [original.generate(torch.tensor([each]), max_new_tokens=count)[0].tolist() for each in prompts]
 
-    path = CACHE / f"{name.rpartition('/')[2]}.onnx"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        original.config.use_cache = False
-        ids = torch.arange(14).reshape(2, 7)
-        export(original, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, path)
-    model = mod_mlir.compile(path, decode=True, threads=threads)
+    model = mod_mlir.compile(fetch(name, "AutoModelForCausalLM"), decode=True, threads=threads)
     together = model.generate(prompts, count)
     alone = [model.generate([each], count)[0] for each in prompts]
     same = [

@@ -49,9 +49,9 @@ def export(model: Any, example: dict[str, Any], path: Path, dynamo: bool = True)
     partial.rename(path)
 
 
-def fetch(name: str) -> Path:
-    """The ONNX file of the model `name`, downloaded and exported on first use."""
-    class_name = MODELS[name]
+def fetch(name: str, class_name: str | None = None) -> Path:
+    """The ONNX file of the model `name`, downloaded and exported on first use. Any but MODELS needs a class."""
+    class_name = class_name or MODELS[name]
     if class_name is None:
         from huggingface_hub import hf_hub_download
 

@@ -8,16 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
-from numpy.typing import NDArray
 
 import mod_mlir
-from agreement import TOLERANCE, find_error
+from agreement import TOLERANCE, Feed, find_model_error, open_session
 from hub_models import MODELS, fetch
 from mod_mlir._tools import find_tool
 
 LONGEST = {"openai-community/gpt2": 1024}
-Feed = dict[str, NDArray[Any]]
 
 
 def measure(tool: str, *arguments: str | Path) -> str:
@@ -43,14 +40,8 @@ def make_feeds(name: str, inputs: list[Any]) -> list[Feed]:
 
 
 def find_largest_error(name: str, path: Path, library: Path) -> float:
-    """Over real tokens, as a share of the largest output."""
-    session, model = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), mod_mlir.load(library)
-    errors = []
-    for feed in make_feeds(name, session.get_inputs()):
-        real = feed["attention_mask"] == 1 if "attention_mask" in feed else ...
-        for got, expected in zip(model(**feed).values(), session.run(None, feed), strict=True):
-            errors.append(find_error(got[real], expected[real]))
-    return float(np.max(errors))
+    session, model = open_session(path), mod_mlir.load(library)
+    return float(np.max([find_model_error(model, session, feed) for feed in make_feeds(name, session.get_inputs())]))
 
 
 def main() -> int:

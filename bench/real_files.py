@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 import transformers
 
 import mod_mlir
-from agreement import TOLERANCE, find_error
+from agreement import TOLERANCE, Feed, find_model_error, open_session
 from hub_models import CACHE, export
 
 DEBERTA = "DeBERTa-v3, random"
@@ -102,17 +101,21 @@ def fetch_files(name: str, exporter: str) -> list[Path]:
     return paths
 
 
-def make_feed(name: str, ports: list[Any]) -> dict[str, Any]:
+def make_feed(name: str, session: Any) -> Feed:
     """Two sequences, of which one is padded, at other lengths than the exporter saw."""
     frames, random = (1500 if "whisper" in name else 37), np.random.default_rng(0)
     sizes = {"batch": 2, "past": 0, "target": 19, "decoder": 19, "channels": 3, "height": 224, "width": 224}
-    feed: dict[str, Any] = {}
-    for port in ports:
+    feed: Feed = {}
+    for port in session.get_inputs():
         shape = [
             dim if isinstance(dim, int) else next((n for word, n in sizes.items() if word in dim), frames)
             for dim in port.shape
         ]
-        if port.type == "tensor(float)":
+        if port.name == "encoder_hidden_states":
+            # Noise is several times as large, and puts PyTorch's own f32 Flan-T5 1e-3 away from its f64.
+            encoder = open_session(fetch_files(name, "Optimum")[0])
+            feed[port.name] = encoder.run(None, make_feed(name, encoder))[0]
+        elif port.type == "tensor(float)":
             feed[port.name] = random.standard_normal([2, 80, 3000] if port.name == "input_features" else shape, "f4")
         elif "input_ids" in port.name:
             feed[port.name] = random.integers(1000, 20000, shape)
@@ -124,15 +127,8 @@ def make_feed(name: str, ports: list[Any]) -> dict[str, Any]:
 
 
 def measure_error(name: str, path: Path) -> float:
-    """Of the first output, over real tokens, as a share of its largest element."""
-    model, options = mod_mlir.compile(path), onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(path, options)
-    feed, first = make_feed(name, session.get_inputs()), session.get_outputs()[0].name
-    got, (expected,) = model(**feed)[first], session.run([first], feed)
-    mask = feed.get("attention_mask", feed.get("decoder_attention_mask", np.empty(0)))
-    real = mask == 1 if mask.shape == got.shape[:2] else ...
-    return find_error(got[real], expected[real])
+    model, session = mod_mlir.compile(path), open_session(path)
+    return find_model_error(model, session, make_feed(name, session))
 
 
 def try_file(name: str, path: Path) -> str:
