@@ -110,9 +110,8 @@ def compare(
 ) -> Comparison:
     """Runs an .onnx file compiled, and in ONNX Runtime, and names the first place where they diverge.
 
-    `tolerance` is a share of each tensor's largest element. By default it follows `precision`.
+    `tolerance` is a share of each tensor's largest element. By default it follows `precision`, and the model's type.
     """
-    tolerance = _TOLERANCES.get(precision or "f32", 0) if tolerance is None else tolerance
     original = _run_onnxruntime(source, inputs)
     with tempfile.TemporaryDirectory(prefix="mod-mlir-") as folder:
         exposed, passes = Path(folder, "exposed.onnx"), ["--mod-expose=what=blocks", "--mod-report=format=json"]
@@ -123,6 +122,9 @@ def compare(
         theirs = _run_onnxruntime(exposed, inputs)
     # Exposing changes what is fused, so the outputs are those of the model as it is.
     plain = compile(source, target, cpu=cpu, precision=precision)(**inputs)
+    if tolerance is None:
+        own = "f16" if any(each.dtype == np.float16 for each in theirs.values()) else "f32"
+        tolerance = max(_TOLERANCES[own], _TOLERANCES[precision or own])
 
     def find_divergences() -> Iterator[Comparison]:
         for name in original:

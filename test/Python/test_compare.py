@@ -1,7 +1,9 @@
 """Telling a near-tie from an error."""
 
 import numpy as np
+import onnx
 import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import mod_mlir
 from harness import rewrite
@@ -22,6 +24,12 @@ def test_verdicts(dense):
     assert (found.verdict, found.block) == ("values", 0)
     with pytest.raises(mod_mlir.Error, match="ONNX Runtime cannot run"):
         mod_mlir.compare(dense, {"input_ids": FEED["input_ids"]})
+
+
+def test_a_model_of_halves(dense):
+    """ONNX Runtime rounds it after every node, which is no fault of either."""
+    onnx.save(convert_float_to_float16(onnx.load(dense), keep_io_types=True), path := dense.with_name("halves.onnx"))
+    assert str(mod_mlir.compare(path, FEED)) == "every block and output agrees to 0.02"
 
 
 @pytest.mark.parametrize(
