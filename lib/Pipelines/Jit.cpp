@@ -12,6 +12,7 @@
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/xxhash.h"
+#include "llvm/TargetParser/Host.h"
 
 using namespace mod;
 namespace fs = llvm::sys::fs;
@@ -39,7 +40,9 @@ static std::string getKey(mlir::ModuleOp module,
   os << MOD_VERSION
      << compiler.getLastModificationTime().time_since_epoch().count() << ' '
      << compiler.getSize() << createBackend(module, options)->getTarget()
-     << options.cpu << options.train.empty() << options.decode
+     << (options.cpu == "native" ? llvm::sys::getHostCPUName()
+                                 : StringRef(options.cpu))
+     << options.train.empty() << options.decode
      << (options.precision ? int(*options.precision) : -1);
   module.print(os, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope());
   const NamedTensors &weights = nn::getWeights(module.getContext());

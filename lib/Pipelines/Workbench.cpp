@@ -2,6 +2,7 @@
 
 #include "mod/Pipelines/Workbench.h"
 
+#include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
 #include "mod/Dialect/NN/Model.h"
@@ -40,18 +41,21 @@ void Workbench::check(mlir::LogicalResult result) {
   require(succeeded(result), errors);
 }
 
-void Workbench::loadWeights(StringRef path) {
+std::string Workbench::readMlir(StringRef path) {
+  std::shared_ptr<llvm::MemoryBuffer> file = readFile(path);
+  if (!mlir::isBytecode(*file))
+    checkNesting(file->getBuffer(), path);
   if (path != "-" && llvm::sys::fs::exists(getWeightsPath(path)))
     nn::getWeights(&context) = readSafetensors(getWeightsPath(path));
+  return file->getBuffer().str();
 }
 
 mlir::OwningOpRef<mlir::ModuleOp> Workbench::load(StringRef path) {
   if (!isOnnxPath(path)) {
     mlir::OwningOpRef<mlir::ModuleOp> module =
-        mlir::parseSourceString<mlir::ModuleOp>(
-            readFile(path)->getBuffer().str(), &context, path);
+        mlir::parseSourceString<mlir::ModuleOp>(readMlir(path), &context, path);
     check(mlir::success(bool(module)));
-    loadWeights(path);
+
     return module;
   }
   mlir::OwningOpRef<mlir::ModuleOp> module = importOnnx(path, &context);

@@ -16,9 +16,32 @@ std::shared_ptr<llvm::MemoryBuffer> mod::readFile(llvm::StringRef path) {
   return std::move(*buffer);
 }
 
+void mod::checkNesting(llvm::StringRef text, llvm::StringRef path) {
+  constexpr int deepest = 256;
+  int depth = 0;
+  for (size_t i = 0; i < text.size(); ++i) {
+    llvm::StringRef rest = text.substr(i);
+    if (rest.starts_with("//"))
+      i += rest.take_until([](char c) { return c == '\n'; }).size();
+    else if (rest.starts_with("->"))
+      ++i;
+    else if (rest[0] == '"')
+      while (++i < text.size() && text[i] != '"')
+        i += text[i] == '\\';
+    else if (llvm::StringRef("([{<").contains(rest[0]))
+      require(++depth <= deepest, path, ": brackets nest more than ", deepest,
+              " deep");
+    else if (llvm::StringRef(")]}>").contains(rest[0]))
+      depth = std::max(depth - 1, 0);
+  }
+}
+
 bool OutputFiles::isRegular(llvm::StringRef path) {
-  return path != "-" && !path.starts_with("/dev/") &&
-         (!fs::exists(path) || fs::is_regular_file(path));
+  // These name open files, whatever kind the caller's shell has put there.
+  bool isDescriptor =
+      llvm::is_contained({"-", "/dev/stdout", "/dev/stderr"}, path) ||
+      path.starts_with("/dev/fd/");
+  return !isDescriptor && (!fs::exists(path) || fs::is_regular_file(path));
 }
 
 OutputFiles::~OutputFiles() {

@@ -43,6 +43,7 @@ NamedTensors mod::readSafetensors(llvm::StringRef path) {
   uint64_t length = llvm::support::endian::read64le(bytes.data());
   require(length <= bytes.size() - 8, path,
           " is truncated, or not a safetensors file");
+  checkNesting(bytes.substr(8, length), path);
   std::optional<json::Value> header =
       llvm::expectedToStdOptional(json::parse(bytes.substr(8, length)));
   require(header && header->getAsObject(), path, " is not a safetensors file");

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mod_mlir
-from harness import assert_close, assert_refused, build, write_text_model
+from harness import assert_close, assert_refused, build, rewrite, write_text_model
 
 
 def write_chain(length):
@@ -37,6 +37,20 @@ REFUSALS = {
 def test_beyond_a_limit(message, tmp_path):
     path = write_text_model(tmp_path / "m.onnx", REFUSALS[message])
     assert_refused(f"mod-compile {path} -o {tmp_path}/m.so", message, timeout=60)
+
+
+def test_deep_brackets(folder):
+    deep = b"[" * 1_000_000
+    (folder / "w.safetensors").write_bytes(len(deep).to_bytes(8, "little") + deep)
+    (folder / "m.mlir").write_bytes(b"module attributes {a.b = " + deep)
+    for command, name in [
+        ("mod-opt model.onnx --mod-load-weights=file=w.safetensors", "w.safetensors"),
+        ("mod-opt m.mlir", "m.mlir"),
+        ("mod-compile m.mlir -o m.so", "m.mlir"),
+    ]:
+        assert_refused(command, f"{name}: brackets nest more than 256 deep")
+    (folder / "m.mlir").write_bytes(b'// %b\nmodule attributes {a.b = "\\"%b"} {}' % (deep, deep))
+    rewrite(folder / "m.mlir", "same.mlir")
 
 
 def test_the_longest_chain(tmp_path):

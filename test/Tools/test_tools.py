@@ -3,6 +3,7 @@
 import resource
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,16 @@ import onnx
 import pytest
 import safetensors.numpy
 
-from harness import assert_close, assert_refused, read_weights, rewrite, run_onnxruntime, save_inputs, write_text_model
+from harness import (
+    assert_close,
+    assert_refused,
+    build,
+    read_weights,
+    rewrite,
+    run_onnxruntime,
+    save_inputs,
+    write_text_model,
+)
 from mod_mlir._tools import find_tool, run_tool
 from transformer import Config, make_inputs, write
 
@@ -167,6 +177,23 @@ def test_names_stay_text(folder):
     np.save(f"inputs/{names[0].replace('/', '_')}.npy", np.ones(3, "f4"))
     run_tool("mod-run", "m.so", "--inputs=inputs", "--outputs=outputs")
     assert np.load("outputs/.._y\\.npy").tolist() == [-1] * 3
+
+
+def test_names_that_would_share_a_file(folder):
+    text = 'main (float[N] "x/1", float[N] x_1) => (float[N] "y/1", float[N] y_1) { "y/1" = Neg("x/1") y_1 = Abs(x_1) }'
+    build(write_text_model(folder / "m.onnx", text))
+    for i in range(2):
+        onnx.save_tensor(onnx.numpy_helper.from_array(np.ones(3, "f4")), f"inputs/input_{i}.pb")
+    assert_refused("mod-run m.so --inputs=inputs --outputs=outputs", "'y/1' and 'y_1' would share outputs/y_1.npy")
+    np.save("inputs/x_1.npy", np.ones(3, "f4"))
+    assert_refused("mod-run m.so --inputs=inputs", "'x/1' and 'x_1' would share inputs/x_1.npy")
+
+
+def test_files_in_shared_memory_are_no_devices(folder):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        run_tool("mod-opt", "model.onnx", "-o", f"{memory}/m.mlir")
+        run_tool("mod-compile", f"{memory}/m.mlir", "-o", f"{memory}/m.so")
+        assert run_tool("mod-run", f"{memory}/m.so", "--inputs=inputs").startswith("output: f32 [2, 9,")
 
 
 def test_routers_from_a_safetensors_file(folder):

@@ -38,10 +38,8 @@ struct ShareWeights final
 } // namespace
 
 static std::string readInput(Workbench &bench) {
-  if (!isOnnxPath(input)) {
-    bench.loadWeights(input);
-    return readFile(input)->getBuffer().str();
-  }
+  if (!isOnnxPath(input))
+    return bench.readMlir(input);
   std::string bytecode;
   llvm::raw_string_ostream stream(bytecode);
   bench.check(mlir::writeBytecodeToFile(*bench.load(input), stream));

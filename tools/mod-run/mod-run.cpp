@@ -16,6 +16,16 @@ static std::string getNpyPath(StringRef folder, std::string name) {
   return toText(folder, "/", name, ".npy");
 }
 
+/// Throws if `port` would share its file with another of `ports`.
+static void checkOwnFile(StringRef folder, const mod_port &port,
+                         ArrayRef<mod_port> ports) {
+  std::string path = getNpyPath(folder, port.name);
+  for (const mod_port &other : ports)
+    require(StringRef(other.name) == port.name ||
+                getNpyPath(folder, other.name) != path,
+            "'", port.name, "' and '", other.name, "' would share ", path);
+}
+
 static std::vector<HostTensor> readInputs(StringRef folder,
                                           ArrayRef<mod_port> ports) {
   require(ports.empty() || fs::is_directory(folder),
@@ -35,12 +45,16 @@ static std::vector<HostTensor> readInputs(StringRef folder,
     require(fs::exists(path) || protos.contains(port.name),
             "no data for input '", port.name, "': expected ", path,
             ", or an input_K.pb of that name");
+    if (fs::exists(path))
+      checkOwnFile(folder, port, ports);
     tensors.push_back(fs::exists(path) ? readNpy(path) : protos.at(port.name));
   }
   return tensors;
 }
 
 static void writeOutputs(StringRef folder, const Runner &runner) {
+  for (const mod_port &port : runner.getOutputPorts())
+    checkOwnFile(folder, port, runner.getOutputPorts());
   std::error_code error = fs::create_directories(folder);
   require(!error, "cannot create ", folder, ": ", error.message());
   OutputFiles files;

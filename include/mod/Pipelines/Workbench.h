@@ -24,8 +24,9 @@ public:
 
   /// Imports and raises ONNX, or parses MLIR, with its weights.
   mlir::OwningOpRef<mlir::ModuleOp> load(StringRef path);
-  /// Reads the weights that lie beside the MLIR file `path`, if any.
-  void loadWeights(StringRef path);
+  /// Returns the text or bytecode of an MLIR file, and loads any weights beside
+  /// it.
+  std::string readMlir(StringRef path);
   /// Throws the errors reported so far, if `result` is a failure.
   void check(mlir::LogicalResult result);
 

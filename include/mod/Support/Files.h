@@ -15,6 +15,10 @@ namespace mod {
 /// Maps a file, or reads standard input for "-". Throws if that fails.
 std::shared_ptr<llvm::MemoryBuffer> readFile(llvm::StringRef path);
 
+/// Throws if the brackets of JSON or MLIR nest so deeply that its parser could
+/// run out of stack.
+void checkNesting(llvm::StringRef text, llvm::StringRef path);
+
 /// Files that appear together and whole, or not at all. Each is written beside
 /// its destination, and renamed by `commit`.
 class OutputFiles {
