@@ -18,6 +18,7 @@ def test_the_package_and_the_lit_set_up(folder):
     shutil.copytree(ROOT / "examples/cmake", "project")
     flags = [
         f"-DCMAKE_PREFIX_PATH={prefix}",
+        "-DCMAKE_C_COMPILER=clang-22",
         "-DCMAKE_CXX_COMPILER=clang++-22",
         "-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld",
     ]
