@@ -85,3 +85,23 @@ func.func @masks(%q: !m, %k: !m, %mask: !mask, %shown: tensor<1x1x4x4xi1>) -> !m
   %12 = nn.matmul %11, %k : (!m, !m) -> !m
   return %12 : !m
 }
+
+// -----
+
+// A class token that RoPE spares is turned by an angle of 0.
+// CHECK-LABEL: @spared_token(
+// CHECK: %[[COS:.+]] = nn.concat {{.+}} axis 1 {{.+}} -> tensor<1x5x4xf32>
+// CHECK: %[[SIN:.+]] = nn.concat {{.+}} axis 1 {{.+}} -> tensor<1x5x4xf32>
+// CHECK: %[[ALL:.+]] = nn.rope %arg0, %[[COS]], %[[SIN]]
+// CHECK-NEXT: return %[[ALL]]
+!x = tensor<2x5x4xf32>
+!first = tensor<2x1x4xf32>
+!rest = tensor<2x4x4xf32>
+!table = tensor<4x4xf32>
+func.func @spared_token(%x: !x, %cos: !table, %sin: !table) -> !x {
+  %first = nn.slice %x axis 1 from <0> : (!x) -> !first
+  %rest = nn.slice %x axis 1 from <1> : (!x) -> !rest
+  %turned = nn.rope %rest, %cos, %sin : (!rest, !table, !table) -> !rest
+  %y = nn.concat %first, %turned axis 1 : (!first, !rest) -> !x
+  return %y : !x
+}

@@ -54,6 +54,7 @@ void Raise::run(mlir::func::FuncOp model) {
   rewriteEach(model, absorbAffine);
   rewriteEach(model, raiseActivation);
   rewriteEach(model, raiseRope);
+  rewriteEach(model, widenRope);
   rewriteEach(model, dropUnhiding);
   rewriteEach(model, raiseAttention);
   rewriteEach(model, dropRepeatedHeads);

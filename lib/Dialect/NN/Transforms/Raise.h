@@ -16,6 +16,7 @@ mlir::Value raiseActivation(Builder &b, MapOp op);
 mlir::Value raiseNorm(Builder &b, MapOp op);
 mlir::Value absorbAffine(Builder &b, MapOp op);
 mlir::Value raiseRope(Builder &b, MapOp op);
+mlir::Value widenRope(Builder &b, ConcatOp op);
 mlir::Value dropUnhiding(Builder &b, MapOp op);
 mlir::Value raiseAttention(Builder &b, MatMulOp op);
 mlir::Value dropRepeatedHeads(Builder &b, AttentionOp op);

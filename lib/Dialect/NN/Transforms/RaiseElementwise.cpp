@@ -209,6 +209,11 @@ Value nn::absorbAffine(Builder &b, MapOp op) {
 // RoPE
 //===----------------------------------------------------------------------===//
 
+static bool startsAt(SliceOp slice, int64_t axis, const Dim &start) {
+  return slice && slice.getAxis() == axis && slice.getStep() == 1 &&
+         slice.getStart().getValue()[0] == start;
+}
+
 /// `value` as `concat(-high, low)` of the halves of an operand.
 static Value getOperandOfRotation(Value value) {
   auto concat = value.getDefiningOp<ConcatOp>();
@@ -219,15 +224,13 @@ static Value getOperandOfRotation(Value value) {
   auto high =
       negation ? negation.getInputs()[0].getDefiningOp<SliceOp>() : SliceOp();
   auto low = concat.getInputs()[1].getDefiningOp<SliceOp>();
-  auto startsAt = [&](SliceOp half, const Dim &start) {
-    return half.getAxis() == concat.getAxis() && half.getStep() == 1 &&
-           half.getStart().getValue()[0] == start;
-  };
+
   bool matches = high && low && high.getInput() == low.getInput() &&
                  high.getType() == low.getType() &&
                  getDim(low, -1).isConstant() &&
                  low.getInput().getType() == value.getType() &&
-                 startsAt(low, 0) && startsAt(high, getDim(low, -1));
+                 startsAt(low, concat.getAxis(), 0) &&
+                 startsAt(high, concat.getAxis(), getDim(low, -1));
   return matches ? low.getInput() : Value();
 }
 
@@ -246,4 +249,28 @@ Value nn::raiseRope(Builder &b, MapOp op) {
     }
   }
   return {};
+}
+
+/// concat(x[:n], rope(x[n:])) turns the first n tokens by an angle of 0. Vision
+/// models spare their class tokens so, which would look like mixing tokens.
+Value nn::widenRope(Builder &b, ConcatOp op) {
+  int64_t axis = op.getAxis();
+  auto rope = op.getInputs().back().getDefiningOp<RopeOp>();
+  if (!rope || op.getInputs().size() != 2 || axis == getRank(op) - 1)
+    return {};
+  auto head = op.getInputs()[0].getDefiningOp<SliceOp>(),
+       tail = rope.getInput().getDefiningOp<SliceOp>();
+  if (!startsAt(head, axis, 0) || !startsAt(tail, axis, getDim(head, axis)) ||
+      head.getInput() != tail.getInput() ||
+      head.getInput().getType() != op.getType())
+    return {};
+  auto widen = [&](Value table, double fill) {
+    table = b.raiseRank(table, getRank(op));
+    table =
+        b.broadcast(table, withAxis(getShape(table), axis, getDim(tail, axis)));
+    return b.pad(table, axis, getDim(head, axis), 0,
+                 b.scalar(fill, getElement(op)));
+  };
+  Value cos = widen(rope.getCos(), 1);
+  return b.rope(head.getInput(), cos, widen(rope.getSin(), 0));
 }
