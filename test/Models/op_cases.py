@@ -106,6 +106,21 @@ CASES = {
     "GatherND": Case(f"{X}, int64[B,5,2] i", "y = GatherND(x, i); z = GatherND<batch_dims=1>(x, i)"),
     "ScatterND": Case(f"{X}, float[2,37] u", "i = Reshape({0, 1, 2, -1}, {2, 2}); y = ScatterND(x, i, u)"),
     "ScatterElements": Case(f"{X}, int64[B,S,1] i, float[B,S,1] u", "y = ScatterElements<axis=2>(x, i, u)"),
+    # x[:, :, 2:36] = u, as TorchScript writes it.
+    "ScatterND-slice": Case(
+        f"{X}, float[B,S,34] u",
+        "s = Shape(u); n = Gather(s, #0); t = Gather(s, #1); b = Range(#0, n, #1); p = Range(#0, t, #1);"
+        "b3 = Unsqueeze(b, {1, 2}); p2 = Unsqueeze(p, {1}); bs = Expand(b3, s); ps = Expand(p2, s);"
+        f"cs = Expand({{{', '.join(map(str, range(2, 36)))}}}, s);"
+        "i0 = Unsqueeze(bs, {3}); i1 = Unsqueeze(ps, {3}); i2 = Unsqueeze(cs, {3});"
+        "i = Concat<axis=3>(i0, i1, i2); y = ScatterND(x, i, u)",
+    ),
+    # The second's columns only begin like a range.
+    "ScatterElements-box": Case(
+        "float[4,5] x, float[1,3] u",
+        "i = Reshape({1, 2, 3}, {1, 3}); y = ScatterElements<axis=1>(x, i, u);"
+        "j = Reshape({1, 2, 4}, {1, 3}); z = ScatterElements<axis=1>(x, j, u)",
+    ),
     "OneHot": Case("int64[B,S] i", "y = OneHot<axis=1>(i, #4, {0.5, 2.0})"),
     "EyeLike": Case("float[S,T] x", "y = EyeLike<k=2>(x)"),
     "CumSum": Case(X, "y = CumSum(x, #1); z = CumSum<exclusive=1, reverse=1>(x, #2)"),

@@ -71,6 +71,67 @@ static Value importGatherND(Node &n) {
                 getOffsets(n, coordinates, indexed), 0);
 }
 
+/// An element of `indices`, even if they come from a stored range.
+static std::optional<Dim> evaluateIndex(Value indices, Index index) {
+  if (std::optional<Scalar> known = evaluate(indices, index))
+    return std::get<Dim>(*known);
+  mlir::Operation *op = indices.getDefiningOp();
+  if (isView(op))
+    return evaluateIndex(op->getOperand(0), getSourceIndex(op, index));
+  if (auto concat = llvm::dyn_cast_if_present<ConcatOp>(op)) {
+    for (Value part : concat.getInputs()) {
+      Dim &position = index[concat.getAxis()],
+          size = getDim(part, concat.getAxis());
+      if (position.isIndexInto(size))
+        return evaluateIndex(part, index);
+      position = position - size;
+    }
+  }
+  std::optional<HostTensor> data = findData(indices);
+  auto at = [&](int64_t i) {
+    return Dim(loadInteger(data->getDType(), data->getElement(i)));
+  };
+  if (!data || !data->size() ||
+      !llvm::all_of(llvm::seq(data->size()),
+                    [&](int64_t i) { return at(i) == at(0) + i; }))
+    return std::nullopt;
+  return at(0) + linearize(index, getShape(indices));
+}
+
+/// `x[:, a:b] = y` is exported as a scatter of every element of a box. This is
+/// its corner, if `coordinates` are such a box within `shape`.
+static std::optional<Index> findCorner(ArrayRef<Value> coordinates,
+                                       ArrayRef<Dim> places,
+                                       ArrayRef<Dim> shape) {
+  if (coordinates.size() != places.size())
+    return std::nullopt;
+  Index index = getGeneralIndex(places), corner;
+  for (auto [axis, coordinate] : llvm::enumerate(coordinates)) {
+    std::optional<Dim> position =
+        evaluateIndex(coordinate, getBroadcastIndex(coordinate, index));
+    if (!position)
+      return std::nullopt;
+    Dim start = corner.emplace_back(*position - index[axis]);
+    if (start.getConstant() < 0 ||
+        !(start + places[axis]).isAtMost(shape[axis]))
+      return std::nullopt;
+  }
+  return corner;
+}
+
+/// `x` with `box` at `corner`, in ops that keep each token's elements apart.
+static Value insertBox(Node &n, Value x, Value box, ArrayRef<Dim> corner) {
+  if (corner.empty())
+    return box;
+  int64_t axis = std::ssize(corner) - 1;
+  Dim start = corner.back(), size = getDim(box, axis);
+  Value before = n.slice(x, axis, 0, start);
+  Value middle =
+      insertBox(n, n.slice(x, axis, start, size), box, corner.drop_back());
+  Value after = n.slice(x, axis, start + size, getDim(x, axis) - start - size);
+  return n.concat({before, middle, after}, axis);
+}
+
 /// Overwrites the places of `x` that `coordinates` name on its leading axes.
 static Value scatter(Node &n, Value x, ArrayRef<Value> coordinates,
                      ArrayRef<Dim> places, Value updates) {
@@ -87,6 +148,11 @@ static Value scatter(Node &n, Value x, ArrayRef<Value> coordinates,
 
   Dim width = product(ArrayRef(shape).drop_front(indexed.size()));
   n.unify(product(getShape(updates)), product(places) * width);
+  if (std::optional<Index> corner = findCorner(coordinates, places, indexed)) {
+    Shape box = shape;
+    llvm::copy(places, box.begin());
+    return insertBox(n, x, n.reshape(updates, box), *corner);
+  }
   Value rows = n.put(n.reshape(x, {product(indexed), width}),
                      n.reshape(offsets, product(places)),
                      n.reshape(updates, {product(places), width}));

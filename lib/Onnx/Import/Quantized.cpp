@@ -6,16 +6,6 @@ using namespace mod;
 using namespace mod::importer;
 using namespace mod::nn;
 
-std::optional<HostTensor> importer::findData(Value value) {
-  mlir::Operation *op = value.getDefiningOp();
-  if (auto weight = llvm::dyn_cast_if_present<WeightOp>(op))
-    return getData(weight);
-  if (auto constant = llvm::dyn_cast_if_present<ConstantOp>(op))
-    return getData(constant);
-  return llvm::isa_and_present<ReshapeOp>(op) ? findData(op->getOperand(0))
-                                              : std::nullopt;
-}
-
 /// The name of the weight or the node that `value` comes from.
 static std::string getName(Value value) {
   if (auto reshape = value.getDefiningOp<ReshapeOp>())

@@ -36,9 +36,6 @@ public:
   bool dropsRounding = false;
 };
 
-/// The data of a weight or a constant, through any reshapes.
-std::optional<HostTensor> findData(Value value);
-
 /// `nn.dequantize` of a matrix of codes, or null unless all three have data.
 /// `zeros` may be null; it and `scales` have an element for each `block`, or
 /// one for all.

@@ -45,6 +45,8 @@ NamedTensors &getWeights(mlir::MLIRContext *context);
 const HostTensor &getData(WeightOp weight);
 /// The data of a constant that holds no symbols.
 HostTensor getData(ConstantOp constant);
+/// That of a weight or of such a constant, through any reshapes.
+std::optional<HostTensor> findData(mlir::Value value);
 
 } // namespace mod::nn
 

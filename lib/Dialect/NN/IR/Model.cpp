@@ -133,3 +133,13 @@ HostTensor nn::getData(ConstantOp constant) {
   }
   return {dtype, constant.getType().getShape(), std::move(bytes)};
 }
+
+std::optional<HostTensor> nn::findData(Value value) {
+  if (auto weight = value.getDefiningOp<WeightOp>())
+    return getData(weight);
+  if (auto constant = value.getDefiningOp<ConstantOp>();
+      constant && !isa<DimsAttr>(constant.getValue()))
+    return getData(constant);
+  auto reshape = value.getDefiningOp<ReshapeOp>();
+  return reshape ? findData(reshape.getInput()) : std::nullopt;
+}
