@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import re
+import os
 import subprocess
 import sys
 import sysconfig
@@ -37,6 +37,7 @@ MODELS = {
     DEBERTA: ENCODER,
 }
 EXPORTERS = "TorchScript", "dynamo", "Optimum"
+ENCODER_FILE = "encoder_model.onnx"
 # Those transformers decorate DeBERTa's helpers with what PyTorch has dropped.
 OPTIMUM_CALL = """
 import sys, torch
@@ -87,21 +88,17 @@ def export_with_torch(source: str, class_name: str, path: Path, dynamo: bool) ->
         export(model, example, path, dynamo)
 
 
-def fetch_files(name: str, exporter: str) -> list[Path]:
+def export_files(name: str, exporter: str, folder: Path) -> list[Path]:
     """Optimum gives an encoder and a decoder apart."""
-    folder, (class_name, task) = CACHE / re.sub(r"\W+", "-", f"{name}-{exporter}"), MODELS[name]
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / "model.onnx"]
-    if exporter == "Optimum" and task.endswith("with-past"):
-        paths = [folder / "encoder_model.onnx", folder / "decoder_model_merged.onnx"]
-    if not paths[-1].exists() and exporter == "Optimum":
-        export_with_optimum(find_source(name), task, folder)
-    elif not paths[-1].exists():
-        export_with_torch(find_source(name), class_name, paths[0], exporter == "dynamo")
-    return paths
+    (class_name, task), path = MODELS[name], folder / "model.onnx"
+    if exporter != "Optimum":
+        export_with_torch(find_source(name), class_name, path, exporter == "dynamo")
+        return [path]
+    export_with_optimum(find_source(name), task, folder)
+    return [folder / ENCODER_FILE, folder / "decoder_model_merged.onnx"] if task.endswith("with-past") else [path]
 
 
-def make_feed(name: str, session: Any) -> Feed:
+def make_feed(name: str, folder: Path, session: Any) -> Feed:
     """Two sequences, of which one is padded, at other lengths than the exporter saw."""
     frames, random = (1500 if "whisper" in name else 37), np.random.default_rng(0)
     sizes = {"batch": 2, "past": 0, "target": 19, "decoder": 19, "channels": 3, "height": 224, "width": 224}
@@ -113,8 +110,8 @@ def make_feed(name: str, session: Any) -> Feed:
         ]
         if port.name == "encoder_hidden_states":
             # Noise is several times as large, and puts PyTorch's own f32 Flan-T5 1e-3 away from its f64.
-            encoder = open_session(fetch_files(name, "Optimum")[0])
-            feed[port.name] = encoder.run(None, make_feed(name, encoder))[0]
+            encoder = open_session(folder / ENCODER_FILE)
+            feed[port.name] = encoder.run(None, make_feed(name, folder, encoder))[0]
         elif port.type == "tensor(float)":
             feed[port.name] = random.standard_normal([2, 80, 3000] if port.name == "input_features" else shape, "f4")
         elif "input_ids" in port.name:
@@ -128,20 +125,31 @@ def make_feed(name: str, session: Any) -> Feed:
 
 def measure_error(name: str, path: Path) -> float:
     model, session = mod_mlir.compile(path), open_session(path)
-    return find_model_error(model, session, make_feed(name, session))
+    return find_model_error(model, session, make_feed(name, path.parent, session))
 
 
 def try_file(name: str, path: Path) -> str:
     errors = []
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            errors.append(measure_error(name, path))
-            mod_mlir.convert(path, routed := Path(folder, "routed.onnx"), preset="paper")
-            errors.append(measure_error(name, routed))
-        except mod_mlir.Error as error:
-            print(f"{path}: {error}", file=sys.stderr)
+    try:
+        errors.append(measure_error(name, path))
+        mod_mlir.convert(path, routed := path.with_stem(f"{path.stem}-routed"), preset="paper")
+        errors.append(measure_error(name, routed))
+    except mod_mlir.Error as error:
+        print(f"{name}, {path.name}: {error}", file=sys.stderr)
     cells = [f"{error:.0e}" + ("" if error <= TOLERANCE else " WRONG") for error in errors]
     return ", ".join([*cells, "refused"][:2])
+
+
+def try_exporter(name: str, exporter: str) -> str:
+    # Nothing is kept: the exports and libraries of the whole table come to over 30 GB.
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MOD_CACHE_DIR"] = folder
+        try:
+            paths = export_files(name, exporter, Path(folder))
+        except (subprocess.CalledProcessError, RuntimeError) as error:
+            print(f"{name}, {exporter}: {getattr(error, 'stderr', error)}", file=sys.stderr)
+            return "does not export"
+        return "; ".join(try_file(name, path) for path in paths)
 
 
 def main() -> None:
@@ -152,14 +160,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     print(f"| Model | {' | '.join(args.exporters)} |\n|---{'|---' * len(args.exporters)}|")
     for name in args.models:
-        cells = []
-        for exporter in args.exporters:
-            try:
-                paths = fetch_files(name, exporter)
-            except (subprocess.CalledProcessError, RuntimeError) as error:
-                print(f"{name}, {exporter}: {getattr(error, 'stderr', error)}", file=sys.stderr)
-                paths = []
-            cells.append("; ".join(try_file(name, path) for path in paths) or "does not export")
+        cells = [try_exporter(name, exporter) for exporter in args.exporters]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
