@@ -26,7 +26,7 @@ void mod::checkNesting(llvm::StringRef text, llvm::StringRef path) {
     else if (rest.starts_with("->"))
       ++i;
     else if (rest[0] == '"')
-      while (++i < text.size() && text[i] != '"')
+      for (++i; i < text.size() && text[i] != '"'; ++i)
         i += text[i] == '\\';
     else if (llvm::StringRef("([{<").contains(rest[0]))
       require(++depth <= deepest, path, ": brackets nest more than ", deepest,

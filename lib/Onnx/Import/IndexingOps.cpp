@@ -124,7 +124,8 @@ static Value insertBox(Node &n, Value x, Value box, ArrayRef<Dim> corner) {
   if (corner.empty())
     return box;
   int64_t axis = std::ssize(corner) - 1;
-  Dim start = corner.back(), size = getDim(box, axis);
+  const Dim &start = corner.back();
+  Dim size = getDim(box, axis);
   Value before = n.slice(x, axis, 0, start);
   Value middle =
       insertBox(n, n.slice(x, axis, start, size), box, corner.drop_back());

@@ -87,7 +87,8 @@ bool WeightView::reshapeInPlace(ArrayRef<int64_t> newShape) {
   int64_t axis = std::ssize(shape), left = 1, stride = 1;
   for (auto [extent, own] : llvm::reverse(llvm::zip(newShape, newStrides))) {
     while (extent == 0 || left % extent) {
-      if (--axis < 0 ||
+      --axis;
+      if (axis < 0 ||
           (left != 1 && shape[axis] != 1 && strides[axis] != stride * left))
         return false;
       stride = left == 1 ? strides[axis] : stride;
