@@ -1,6 +1,6 @@
 //===- Grad.cpp - Differentiating a model ---------------------------------===//
 
-#include "../Dialect/Mod/Transforms/Blocks.h"
+#include "../Dialect/Mod/Transforms/Analysis/Blocks.h"
 #include "../Dialect/Mod/Transforms/Options.h"
 #include "Backward.h"
 #include "Prepare.h"

@@ -1,7 +1,7 @@
 //===- NewWeights.h - The first values of new parameters --------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_NEWWEIGHTS_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_NEWWEIGHTS_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_WEIGHTS_NEWWEIGHTS_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_WEIGHTS_NEWWEIGHTS_H
 
 #include "mod/Support/HostTensor.h"
 
@@ -15,4 +15,4 @@ HostTensor makeZeros(llvm::ArrayRef<int64_t> shape);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_NEWWEIGHTS_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_WEIGHTS_NEWWEIGHTS_H

@@ -1,10 +1,10 @@
 //===- Decode.cpp - Continuing sequences from their caches ----------------===//
 
-#include "Causality.h"
+#include "../Analysis/Causality.h"
+#include "../Routing/RoutedClone.h"
+#include "../Routing/Router.h"
 #include "DropCache.h"
 #include "Positions.h"
-#include "RoutedClone.h"
-#include "Router.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 

@@ -1,7 +1,7 @@
 //===- Dataflow.h - Paths between values ------------------------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_DATAFLOW_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_DATAFLOW_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_DATAFLOW_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_DATAFLOW_H
 
 #include "mod/Dialect/NN/NNOps.h"
 #include "llvm/ADT/SetVector.h"
@@ -27,4 +27,4 @@ bool isPassive(mlir::Operation *op);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_DATAFLOW_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_DATAFLOW_H

@@ -6,8 +6,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_POSITIONS_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_POSITIONS_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_DECODING_POSITIONS_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_DECODING_POSITIONS_H
 
 #include "mod/Dialect/Mod/ModOps.h"
 #include "mod/Dialect/NN/Builder.h"
@@ -51,4 +51,4 @@ inline bool usesSymbol(mlir::Value value, const Dim &symbol) {
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_POSITIONS_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_DECODING_POSITIONS_H

@@ -1,10 +1,10 @@
 //===- RouteBlock.h - Putting a block's units behind routes -----*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTEBLOCK_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTEBLOCK_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTEBLOCK_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTEBLOCK_H
 
-#include "Blocks.h"
-#include "Options.h"
+#include "../Analysis/Blocks.h"
+#include "../Options.h"
 
 namespace mod {
 
@@ -39,4 +39,4 @@ void rewriteApart(mlir::func::FuncOp model,
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTEBLOCK_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTEBLOCK_H

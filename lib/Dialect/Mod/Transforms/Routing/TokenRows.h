@@ -1,9 +1,9 @@
 //===- TokenRows.h - Any layout, as a row for each token --------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_TOKENROWS_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_TOKENROWS_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_TOKENROWS_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_TOKENROWS_H
 
-#include "TokenLayout.h"
+#include "../Analysis/TokenLayout.h"
 #include "mod/Dialect/NN/Builder.h"
 
 namespace mod {
@@ -26,4 +26,4 @@ mlir::Value toRows(nn::Builder &b, mlir::Value value);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_TOKENROWS_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_TOKENROWS_H

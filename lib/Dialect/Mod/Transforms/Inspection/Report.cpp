@@ -1,7 +1,7 @@
 //===- Report.cpp - The cost of each block, dense and routed --------------===//
 
-#include "Cost.h"
-#include "Options.h"
+#include "../Analysis/Cost.h"
+#include "../Options.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 

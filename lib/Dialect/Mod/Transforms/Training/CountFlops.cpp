@@ -1,6 +1,6 @@
 //===- CountFlops.cpp - The FLOPs that a batch took, with a gradient ------===//
 
-#include "Cost.h"
+#include "../Analysis/Cost.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"

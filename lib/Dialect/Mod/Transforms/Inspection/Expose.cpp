@@ -1,7 +1,7 @@
 //===- Expose.cpp - Routing decisions as outputs --------------------------===//
 
-#include "Blocks.h"
-#include "Router.h"
+#include "../Analysis/Blocks.h"
+#include "../Routing/Router.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"

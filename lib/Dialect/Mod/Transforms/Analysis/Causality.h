@@ -1,7 +1,7 @@
 //===- Causality.h - What looks at later tokens -----------------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_CAUSALITY_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_CAUSALITY_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_CAUSALITY_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_CAUSALITY_H
 
 #include "mod/Dialect/Mod/ModOps.h"
 #include "mod/Dialect/NN/Evaluate.h"
@@ -23,4 +23,4 @@ bool mixesTokens(mlir::Operation *op, function_ref<bool(Dim)> hasTokens);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_CAUSALITY_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_CAUSALITY_H

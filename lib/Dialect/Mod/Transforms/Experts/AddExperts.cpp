@@ -1,9 +1,9 @@
 //===- AddExperts.cpp - Turning dense MLPs into mixtures of experts -------===//
 
-#include "Padding.h"
-#include "RoutedClone.h"
-#include "Router.h"
-#include "Units.h"
+#include "../Analysis/Units.h"
+#include "../Routing/Padding.h"
+#include "../Routing/RoutedClone.h"
+#include "../Routing/Router.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Parameters.h"

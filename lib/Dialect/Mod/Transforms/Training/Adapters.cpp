@@ -1,8 +1,8 @@
 //===- Adapters.cpp - Adding low-rank adapters, and merging them ----------===//
 
-#include "Blocks.h"
-#include "NewWeights.h"
-#include "Options.h"
+#include "../Analysis/Blocks.h"
+#include "../Options.h"
+#include "../Weights/NewWeights.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"

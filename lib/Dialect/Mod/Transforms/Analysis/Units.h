@@ -1,7 +1,7 @@
 //===- Units.h - The parts of a block that can be routed --------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_UNITS_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_UNITS_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_UNITS_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_UNITS_H
 
 #include "Blocks.h"
 
@@ -25,4 +25,4 @@ SmallVector<Unit> findUnits(TransformerBlock &block, ArrayRef<RoutedUnit> kinds,
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_UNITS_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_UNITS_H

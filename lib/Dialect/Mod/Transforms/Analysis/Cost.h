@@ -1,7 +1,7 @@
 //===- Cost.h - What a block costs, dense and routed ------------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_COST_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_COST_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_COST_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_COST_H
 
 #include "Blocks.h"
 #include "mod/Dialect/NN/Evaluate.h"
@@ -37,4 +37,4 @@ struct Sizes final : nn::Probe {
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_COST_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_COST_H

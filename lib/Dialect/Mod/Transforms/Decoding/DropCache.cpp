@@ -8,7 +8,7 @@
 
 #include "DropCache.h"
 
-#include "Dataflow.h"
+#include "../Analysis/Dataflow.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"

@@ -1,6 +1,6 @@
 //===- RouterLoss.cpp - Teaching causal selection to follow top-k ---------===//
 
-#include "Router.h"
+#include "../Routing/Router.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 

@@ -2,11 +2,11 @@
 
 #include "RouteBlock.h"
 
+#include "../Analysis/Units.h"
 #include "Padding.h"
 #include "RoutedClone.h"
 #include "Router.h"
 #include "SplitProjections.h"
-#include "Units.h"
 
 using namespace mod;
 using namespace mod::nn;

@@ -2,7 +2,7 @@
 
 #include "Router.h"
 
-#include "NewWeights.h"
+#include "../Weights/NewWeights.h"
 
 #include <numbers>
 

@@ -6,8 +6,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_TOKENLAYOUT_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_TOKENLAYOUT_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_TOKENLAYOUT_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_TOKENLAYOUT_H
 
 #include "Blocks.h"
 
@@ -68,4 +68,4 @@ std::optional<int64_t> getActiveAxis(mlir::Operation *op);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_TOKENLAYOUT_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_TOKENLAYOUT_H

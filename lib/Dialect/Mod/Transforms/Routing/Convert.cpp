@@ -1,6 +1,6 @@
 //===- Convert.cpp - Routing a transformer's blocks -----------------------===//
 
-#include "DropCache.h"
+#include "../Decoding/DropCache.h"
 #include "RouteBlock.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"

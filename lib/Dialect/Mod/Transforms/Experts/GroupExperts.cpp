@@ -5,7 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Dataflow.h"
+#include "../Analysis/Dataflow.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Experts.h"
 #include "mod/Dialect/Mod/Passes.h"

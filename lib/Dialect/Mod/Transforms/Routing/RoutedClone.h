@@ -1,7 +1,7 @@
 //===- RoutedClone.h - A block's ops, on routed tokens ----------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTEDCLONE_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTEDCLONE_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTEDCLONE_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTEDCLONE_H
 
 #include "TokenRows.h"
 
@@ -67,4 +67,4 @@ private:
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTEDCLONE_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTEDCLONE_H

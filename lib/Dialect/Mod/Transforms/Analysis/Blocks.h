@@ -1,7 +1,7 @@
 //===- Blocks.h - Finding a transformer's blocks ----------------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_BLOCKS_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_BLOCKS_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_BLOCKS_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_BLOCKS_H
 
 #include "Dataflow.h"
 #include "mod/Dialect/Mod/ModOps.h"
@@ -30,4 +30,4 @@ mlir::Value getResidualSource(mlir::Value value);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_BLOCKS_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_BLOCKS_H

@@ -1,9 +1,9 @@
 //===- Router.h - Scores, predictors and gates ------------------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTER_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTER_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTER_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTER_H
 
-#include "Options.h"
+#include "../Options.h"
 #include "mod/Dialect/NN/Builder.h"
 
 namespace mod {
@@ -45,4 +45,4 @@ mlir::Value buildPositions(nn::Builder &b, RouteOp route);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTER_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTER_H

@@ -1,7 +1,7 @@
 //===- DropCache.h - A decoder without its cache interface ------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_DROPCACHE_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_DROPCACHE_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_DECODING_DROPCACHE_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_DECODING_DROPCACHE_H
 
 #include "mod/Dialect/NN/NNOps.h"
 
@@ -13,4 +13,4 @@ bool dropCache(mlir::func::FuncOp model);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_DROPCACHE_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_DECODING_DROPCACHE_H

@@ -1,6 +1,6 @@
 //===- Probe.cpp - Opening routed units to measurement --------------------===//
 
-#include "Router.h"
+#include "../Routing/Router.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
 

@@ -1,7 +1,7 @@
 //===- Padding.h - Which tokens are real ------------------------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_PADDING_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_PADDING_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_PADDING_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_PADDING_H
 
 #include "mod/Dialect/NN/Builder.h"
 
@@ -21,4 +21,4 @@ mlir::Value buildEarlierTokens(nn::Builder &b, nn::AttentionOp attention,
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_PADDING_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_PADDING_H

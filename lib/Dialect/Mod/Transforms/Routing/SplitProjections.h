@@ -1,9 +1,9 @@
 //===- SplitProjections.h - Unfusing query, key and value -------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_SPLITPROJECTIONS_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_SPLITPROJECTIONS_H
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_SPLITPROJECTIONS_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_SPLITPROJECTIONS_H
 
-#include "Blocks.h"
+#include "../Analysis/Blocks.h"
 
 namespace mod {
 
@@ -14,4 +14,4 @@ void splitProjections(const TransformerBlock &block);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_SPLITPROJECTIONS_H
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_SPLITPROJECTIONS_H
