@@ -14,13 +14,13 @@ import numpy as np
 import timing
 import torch
 
-import gpt2_blocks
 from mod_mlir._tools import run_tool
+from models.torch_blocks import build_gpt2
 
 ROOT = Path(__file__).resolve().parents[2]
 CALIBRATION = ROOT / "test/Emulator/calibration"
-# run.py, and all that it imports from bench/.
-SCRIPTS = ["gpu/run.py", "gpu/timing.py", "gpu/device.py", "gpt2_blocks.py", "peer_models.py", "shapes.py"]
+# run.py, and all that it imports from bench/gpu.
+SCRIPTS = ["run.py", "timing.py", "device.py"]
 LARGEST = 64 << 20
 # The conformance corpus's, for f16.
 TOLERANCE = 2e-2
@@ -30,7 +30,7 @@ def write_models(folder: Path) -> None:
     """Each matrix repeats a small block: that compresses, and takes as long to multiply as any other."""
     torch.set_grad_enabled(False)
     x = timing.draw(16)
-    model, _, _ = gpt2_blocks.build(torch.from_numpy(x).float())
+    model, _ = build_gpt2(torch.from_numpy(x).float())
     for weight in model.parameters():
         if weight.ndim == 2:
             weight.copy_(weight[:32, :32].repeat(weight.shape[0] // 32, weight.shape[1] // 32) / 8)
@@ -72,8 +72,9 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "gpu-bundle")
-        shutil.copytree(ROOT / "python/mod_mlir", folder / "mod_mlir", ignore=shutil.ignore_patterns("__pycache__"))
-        for script in (*(ROOT / "bench" / each for each in SCRIPTS), CALIBRATION / "replay.py"):
+        for package in (ROOT / "python/mod_mlir", ROOT / "bench/models"):
+            shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+        for script in (*(ROOT / "bench/gpu" / each for each in SCRIPTS), CALIBRATION / "replay.py"):
             shutil.copy(script, folder)
         subprocess.run([sys.executable, CALIBRATION / "make_f16_cases.py", folder / "calibration"], check=True)
         for launch in args.calibration.glob("*/launch.json") if args.calibration else ():

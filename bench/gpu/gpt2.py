@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer
 
 import mod_mlir
-from agreement import TOLERANCE, find_error
-from hub_models import fetch
+from measure.agreement import TOLERANCE, find_error
 from mod_mlir._tools import run_tool
+from models.hub import fetch
 
 NAME, TOKENS = "openai-community/gpt2", 64
 ROUTINGS = {"the defaults": "--mod-convert", "preset=paper": "--mod-convert=preset=paper"}

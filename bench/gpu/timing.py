@@ -64,12 +64,12 @@ def time_ours(plan: Plan, form: str, x: NDArray[Any]) -> None:
 def time_torch(plan: Plan, form: str, x: NDArray[Any], compiles: bool) -> None:
     import torch
 
-    import gpt2_blocks
+    from models.torch_blocks import build_gpt2
 
     if plan.peer_device == "cuda" and not torch.cuda.is_available():
         raise UnavailableError("PyTorch finds no GPU")
     torch.set_grad_enabled(False)
-    dense, routed, _ = gpt2_blocks.build(torch.from_numpy(draw(16)).float())
+    dense, routed = build_gpt2(torch.from_numpy(draw(16)).float())
     model = (dense if form == "dense" else routed).to(plan.peer_device).half()
     model = torch.compile(model, mode="reduce-overhead", dynamic=False) if compiles else model
     tensor, wait = torch.from_numpy(x).to(plan.peer_device), getattr(torch, plan.peer_device).synchronize

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from onnxruntime.quantization import quantize_dynamic
 
-from fit_tasks import TASKS, Runner, in_mod_mlir, in_onnxruntime, score, warm_up
-from hub_models import fetch
+from measure.quality import TASKS, Runner, in_mod_mlir, in_onnxruntime, score, warm_up
+from models.hub import fetch
 
 # How many samples are scored, and how many at a time.
 SAMPLES = {"gpt2": (32, 4), "minilm": (2048, 32)}

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from shapes import HEAD_SIZE, Shape
+from models.shapes import HEAD_SIZE, Shape
 from transformer import Graph
 
 POSITIONS = 1024

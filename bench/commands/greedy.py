@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import mod_mlir
-from hub_models import fetch
+from models.hub import fetch
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 PROMPTS = ["The history of the compiler begins", "Once", "Here is a short story about a lighthouse keeper and her cat."]

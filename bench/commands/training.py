@@ -16,14 +16,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-import gpt2_blocks
-from agreement import TOLERANCE, find_error
-from folders import open_folder
-from machine import measure_peak, time_in_turns
+from measure.agreement import TOLERANCE, find_error
+from measure.gauges import measure_peak
+from measure.timing import time_in_turns
 from mod_mlir import Launch
 from mod_mlir._tools import run_tool
 from mod_mlir.torch import Module
 from mod_mlir.torch._export import export
+from models.folders import open_folder
+from models.shapes import SHAPES
+from models.torch_blocks import build_gpt2
 
 Name = tuple[str, str]
 OURS, EAGER, COMPILED = "mod-mlir", "PyTorch, eager", "torch.compile"
@@ -47,14 +49,14 @@ class Step:
 def prepare(names: Iterable[Name], args: argparse.Namespace, source: Path) -> dict[Name, Step]:
     """Exports the dense model to `source`, unless it is there."""
     torch.set_num_threads(args.threads)
-    x = torch.randn(1, args.length, gpt2_blocks.WIDTH, generator=torch.Generator().manual_seed(1))
+    x = torch.randn(1, args.length, SHAPES["GPT-2"].width, generator=torch.Generator().manual_seed(1))
     with torch.no_grad():
-        dense, routed, _ = gpt2_blocks.build(x)
+        dense, routed = build_gpt2(x)
     if not source.exists():
         export(dense, x[:, :16], source, dropout=False)
 
     def rename(name: str) -> str:
-        return re.sub(r"(\d+)\.router", r"mod.router.\1", name.replace(".block.", "."))
+        return name.removeprefix("blocks.").replace("routers.", "mod.router.")
 
     steps = {}
     for kind, runtime in names:

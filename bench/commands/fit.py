@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 import mod_mlir
-from fit_tasks import TASKS, Task, create_parser, in_mod_mlir, in_onnxruntime, score, warm_up
-from folders import open_folder
-from hub_models import fetch
+from measure.quality import TASKS, Task, create_parser, in_mod_mlir, in_onnxruntime, score, warm_up
+from models.folders import open_folder
+from models.hub import fetch
 
 # How many samples are scored, and how many of them ONNX Runtime runs too.
 SAMPLES = {"classifier": (872, 872), "embedder": (2048, 2048), "language": (64, 8)}

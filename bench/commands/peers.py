@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from folders import open_folder
-from machine import gauge_peak, race
-from peer_models import Blocks
-from peer_runtimes import RUNTIMES, Case
-from shapes import SHAPES
+from measure.gauges import gauge_peak
+from measure.timing import race
+from models.folders import open_folder
+from models.shapes import SHAPES
+from models.torch_blocks import Blocks
+from runtimes.blocks import RUNTIMES, Case
 
 # A shape, its sequences' lengths, and how many of its blocks if not all.
 ROWS: dict[str, tuple[str, list[int], int | None]] = {

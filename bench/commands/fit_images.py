@@ -9,7 +9,7 @@ import skimage.data
 from PIL import Image
 
 import mod_mlir
-from hub_models import fetch
+from models.hub import fetch
 
 MODEL = "google/vit-base-patch16-224"
 PHOTOGRAPHS, CROPS = ("astronaut", "camera", "chelsea", "coffee", "coins", "hubble_deep_field", "retina", "rocket"), 20

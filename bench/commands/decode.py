@@ -15,15 +15,16 @@ import numpy as np
 import torch
 from safetensors.numpy import save_file
 
-import decode_peers
 import mod_mlir
-from decode_peers import BLOCK, Ours
-from folders import open_folder
-from machine import gauge_bandwidth, race, time_in_turns
+from measure.gauges import gauge_bandwidth
+from measure.timing import race, time_in_turns
 from mod_mlir._tools import run_tool
-from peer_runtimes import open_in_onnxruntime, open_in_openvino
-from random_decoders import Decoder
-from shapes import SHAPES, Shape
+from models.folders import open_folder
+from models.random_decoders import Decoder
+from models.shapes import SHAPES, Shape
+from runtimes import decoding
+from runtimes.decoding import BLOCK, Ours
+from runtimes.sessions import open_in_onnxruntime, open_in_openvino
 
 DECODERS = {"gpt2": SHAPES["GPT-2"], "smollm2": SHAPES["SmolLM2"]}
 ROUTING = "blocks=odd select=threshold keys=routed router=normed gate=one keep-first=1"
@@ -74,9 +75,9 @@ def prepare_openvino(dense: Path, shape: Shape, precision: str, threads: int) ->
     import openvino
 
     if not (path := dense.with_name(f"{dense.stem}-{precision}.xml")).exists():
-        model = decode_peers.convert_to_openvino(dense, shape)
+        model = decoding.convert_to_openvino(dense, shape)
         with contextlib.redirect_stdout(sys.stderr):
-            model = model if precision == "f32" else decode_peers.compress_in_openvino(model, precision)
+            model = model if precision == "f32" else decoding.compress_in_openvino(model, precision)
         openvino.save_model(model, path, compress_to_fp16=False)
     # By default it rounds the cache to bytes.
     return open_in_openvino(path, threads, **({"KV_CACHE_PRECISION": "f32"} if precision == "f32" else {}))
@@ -87,14 +88,12 @@ def prepare(dense: Path, shape: Shape, precision: str, args: argparse.Namespace)
     found: dict[str, list[Starter]] = {OURS: [partial(Ours, build(own, args.threads, *flags), shape)]}
     if ORT in args.peers:
         files = [quantize(dense, form) for form in ("dynamic", "8")] if precision == "int8" else [own]
-        found[ORT] = [
-            partial(decode_peers.InOnnxRuntime, open_in_onnxruntime(each, args.threads), shape) for each in files
-        ]
+        found[ORT] = [partial(decoding.InOnnxRuntime, open_in_onnxruntime(each, args.threads), shape) for each in files]
     if OPENVINO in args.peers:
         request = prepare_openvino(dense, shape, precision, args.threads)
-        found[OPENVINO] = [partial(decode_peers.InOpenVino, request)]
+        found[OPENVINO] = [partial(decoding.InOpenVino, request)]
     if TORCH in args.peers and precision == "f32":
-        found[TORCH] = [partial(decode_peers.InTorch, decode_peers.Fixed(dense, shape), shape)]
+        found[TORCH] = [partial(decoding.InTorch, decoding.Fixed(dense, shape), shape)]
     return found
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from agreement import TOLERANCE, find_error
-from pretrained import measure
+from measure.agreement import TOLERANCE, find_error
+from measure.timing import time_tool
 from transformer import Config, make_inputs, write
 
 CONFIGS = (
@@ -24,9 +24,9 @@ def run(config: Config, folder: Path) -> list[str]:
         np.save(folder / f"{name}.npy", array)
     cells = [
         f"{size / 1e6:.0f} MB",
-        measure("mod-opt", dense, "--mod-convert=preset=paper", "-o", routed),
-        measure("mod-compile", routed, "-o", folder / "routed.so"),
-        measure("mod-run", folder / "routed.so", f"--inputs={folder}", f"--outputs={folder}"),
+        time_tool("mod-opt", dense, "--mod-convert=preset=paper", "-o", routed),
+        time_tool("mod-compile", routed, "-o", folder / "routed.so"),
+        time_tool("mod-run", folder / "routed.so", f"--inputs={folder}", f"--outputs={folder}"),
     ]
     (expected,) = onnxruntime.InferenceSession(routed).run(None, feed)
     if not (error := find_error(np.load(folder / "output.npy"), expected)) < TOLERANCE:

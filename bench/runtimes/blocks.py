@@ -7,37 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 import mod_mlir
-from machine import Run
+from measure.timing import Run
 from mod_mlir._tools import run_tool
-from peer_models import Blocks
-
-# Without this module, OpenVINO and NNCF report nothing to their makers.
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-
-
-def open_in_onnxruntime(path: Path, threads: int) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
-def open_in_openvino(model: Any, threads: int, precision: str = "f32", **more: Any) -> Any:
-    import openvino
-
-    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
-    return openvino.compile_model(model, "CPU", options | more).create_infer_request()
-
-
-def compile_in_torch(model: Any) -> Any:
-    torch._dynamo.reset()
-    torch._inductor.config.freezing = True
-    return torch.compile(model, dynamic=False, fullgraph=True)
+from models.torch_blocks import Blocks
+from runtimes.sessions import compile_in_torch, open_in_onnxruntime, open_in_openvino
 
 
 @dataclass

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import mod_mlir
-from machine import Run, time_in_turns
+from measure.timing import Run, time_in_turns
 from transformer import Config, Transformer, make_inputs, write
 
 WIDTH, HIDDEN, EXPERTS, ACTIVE = 768, 3072, 8, 2

@@ -1,51 +1,19 @@
-"""This machine's limits, and how contestants are timed on it."""
+"""How runtimes and tools are timed."""
 
 import math
 import os
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from measure.gauges import Gauge
+from mod_mlir._tools import find_tool
+
 Run = Callable[[], Any]
 Key = TypeVar("Key")
-
-
-class Gauge:
-    """Measures a limit of the machine each time that it is called. Limits drift, so it takes turns with the others."""
-
-    def __init__(self, source: str, threads: int, *flags: str) -> None:
-        self._folder = tempfile.TemporaryDirectory()
-        self._command, self._readings = [f"{self._folder.name}/program", str(threads)], list[float]()
-        files = Path(__file__).with_name(source), "-o", self._command[0]
-        subprocess.run(["clang-22", "-O2", "-march=native", "-pthread", *flags, *files], check=True)
-
-    def __call__(self) -> float:
-        self._readings.append(float(subprocess.check_output(self._command)))
-        return self._readings[-1]
-
-    @property
-    def median(self) -> float:
-        return statistics.median(self._readings)
-
-
-def gauge_peak(threads: int, precision: str = "f32") -> Gauge:
-    """In GFLOP/s. A processor without a dot product of bf16 gives its f32 peak for both."""
-    return Gauge("fma_peak.c", threads, f"-DIN_{precision.upper()}")
-
-
-def gauge_bandwidth(threads: int) -> Gauge:
-    """Of reading, in GB/s."""
-    return Gauge("read_bandwidth.c", threads)
-
-
-def measure_peak(threads: int) -> float:
-    """The best of five readings, in f32."""
-    gauge = gauge_peak(threads)
-    return max(gauge() for _ in range(5))
 
 
 def time_in_turns(runs: Mapping[Key, Run], rounds: int, seconds: float = math.inf) -> dict[Key, float]:
@@ -75,3 +43,13 @@ def race(settings: Mapping[str, list[Run]], rounds: int, gauge: Gauge) -> dict[s
     fastest = {name: min(runs, key=lambda run: heat.get(run, 0)) for name, runs in settings.items()}
     times = time_in_turns({"": gauge} | fastest, rounds, seconds=15)
     return {name: times[name] for name in settings}
+
+
+def time_tool(tool: str, *arguments: str | Path) -> str:
+    """Runs a tool, and returns its time and its peak memory."""
+    command = ["/usr/bin/time", "--format=%e %M", find_tool(tool), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    seconds, kibibytes = done.stderr.split()[-2:]
+    return f"{float(seconds):.1f} s, {int(kibibytes) * 1024 / 1e6:.0f} MB"

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 import mod_mlir
-from peer_runtimes import open_in_onnxruntime
+from runtimes.sessions import open_in_onnxruntime
 
 Batch = dict[str, Tensor]
 Runner = Callable[[Batch], Tensor]

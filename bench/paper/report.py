@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from mod_mlir.torch import RouterMetrics
-from study_runs import AUXILIARY, BUDGETS, CAPACITIES, DENSE, MIXTURES, MOD, RANDOM, Run, get_curve, get_seeds
+from paper.runs import AUXILIARY, BUDGETS, CAPACITIES, DENSE, MIXTURES, MOD, RANDOM, Run, get_curve, get_seeds
 
 Results = Mapping[Run, Mapping[str, Any]]
 LOSS = "Held-out bits per byte"

@@ -23,8 +23,8 @@ from torch import Tensor
 
 from mod_mlir._tools import run_tool
 from mod_mlir.torch import Module, RouterMetrics
-from study_report import report
-from study_runs import VARIANTS, Run, list_runs
+from paper.report import report
+from paper.runs import VARIANTS, Run, list_runs
 from train_bytes import ByteModel, compute_loss
 
 BATCH, LENGTH, HELD_OUT, MOST_PASSES = 8, 256, 1024, 4

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from fit_tasks import TASKS, in_mod_mlir, score
-from hub_models import fetch
+from measure.quality import TASKS, in_mod_mlir, score
 from mod_mlir._tools import run_tool
+from models.hub import fetch
 
 CHANGES = ["", "gate=sigmoid", "gate=raw", "keys=routed", "keep-first=0", "router=linear", "blocks=even"]
 SAMPLES = {"distilbert": (128, 32), "minilm": (128, 32), "gpt2": (2, 2)}

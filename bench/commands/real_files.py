@@ -17,8 +17,8 @@ import torch
 import transformers
 
 import mod_mlir
-from agreement import TOLERANCE, Feed, find_model_error, open_session
-from hub_models import CACHE, export
+from measure.agreement import TOLERANCE, Feed, find_model_error, open_session
+from models.hub import CACHE, export
 
 DEBERTA = "DeBERTa-v3, random"
 # The transformers class, and Optimum's task.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shapes import CAPACITY_DIVISOR, HEAD_SIZE, Shape
+from models.shapes import CAPACITY_DIVISOR, HEAD_SIZE, SHAPES, Shape
 
 
 class ContribAttention(torch.autograd.Function):  # type: ignore[misc]
@@ -93,12 +93,13 @@ class Blocks(nn.Module):  # type: ignore[misc]
     """A routed block gathers its rows, runs on them alone, and scatters them. Only encoders take padding.
 
     `form` is how attention is spelled: for PyTorch (`torch`), for exporters (`standard`), or for ONNX Runtime.
+    Routers score by a sum of products, which stays in f32 when a runtime runs matmuls in bf16, or else by a matmul.
     """
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, scores_by_matmul: bool = False) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.shape, self.is_routed, self.form = shape, True, "torch"
+        self.shape, self.scores_by_matmul, self.is_routed, self.form = shape, scores_by_matmul, True, "torch"
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.routers = nn.ModuleDict({str(i): nn.Linear(shape.width, 1) for i in range(1, shape.layers, 2)})
         angles = torch.arange(8192)[:, None] * (1e5 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)).repeat(2)
@@ -106,7 +107,7 @@ class Blocks(nn.Module):  # type: ignore[misc]
 
     def route(self, number: int, x: Tensor, real: Tensor | None, angles: list[Tensor]) -> Tensor:
         router, (batch, length, width) = self.routers[str(number)], map(int, x.shape)
-        scores = (x * router.weight[0]).sum(2) + router.bias
+        scores = router(x).squeeze(2) if self.scores_by_matmul else (x * router.weight[0]).sum(2) + router.bias
         slots, used = length // CAPACITY_DIVISOR, None
         rows = (scores if real is None else torch.where(real, scores, -1e9)).topk(slots).indices
         if real is not None:
@@ -114,7 +115,7 @@ class Blocks(nn.Module):  # type: ignore[misc]
         elif self.shape.is_causal:
             rows = rows.sort().values
         gates = scores.gather(1, rows) if used is None else scores.gather(1, rows) * used.float()
-        places = (rows + length * torch.arange(batch)[:, None]).flatten()
+        places = (rows if batch == 1 else rows + length * torch.arange(batch)[:, None]).flatten()
         picked = x.flatten(0, 1)[places].reshape(batch, slots, width)
         result = self.blocks[number](picked, used, [each[rows[0]] for each in angles], self.form)
         updated = picked + gates[..., None] * (result - picked)
@@ -130,3 +131,14 @@ class Blocks(nn.Module):  # type: ignore[misc]
     def get_routers(self) -> dict[str, Tensor]:
         """By mod-opt's names."""
         return {f"mod.router.{name}": each.flatten() for name, each in self.routers.state_dict().items()}
+
+
+def build_gpt2(x: Tensor) -> tuple[nn.Module, Blocks]:
+    """GPT-2 small's blocks, dense and routed, with shared weights. On `x`, a threshold selects what top-k does."""
+    model, slots = Blocks(SHAPES["GPT-2"], scores_by_matmul=True), x.shape[1] // CAPACITY_DIVISOR
+    for number, block in enumerate(model.blocks):
+        if number % 2:
+            router = model.routers[str(number)]
+            router.bias.data -= router(x).flatten().topk(slots + 1).values[-2:].mean()
+        x = model.route(number, x, None, []) if number % 2 else block(x)
+    return nn.Sequential(*model.blocks).eval(), model.eval()

@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fit_tasks import TASKS, Batch, Task, create_parser, score
-from hub_models import fetch
+from measure.quality import TASKS, Batch, Task, create_parser, score
 from mod_mlir._fit.data import Data
 from mod_mlir._fit.options import Options
 from mod_mlir._fit.plan import Frontier, Plan, Survey, count_flops
@@ -21,6 +20,7 @@ from mod_mlir._fit.sources import open_source
 from mod_mlir._fit.student import Student
 from mod_mlir._fit.subject import Saving, Subject, Unit, call
 from mod_mlir._fit.trials import BATCHES, Trials
+from models.hub import fetch
 
 PROBED_BATCHES = {"classifier": 24, "embedder": 48, "language": 16}
 SAMPLES = {"classifier": 872, "embedder": 512, "language": 16}

@@ -1,7 +1,6 @@
 """Pretrained models from the Hugging Face Hub, as ONNX files in a cache folder."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +70,3 @@ def fetch(name: str, class_name: str | None = None) -> Path:
     CACHE.mkdir(parents=True, exist_ok=True)
     export(model, example, path)
     return path
-
-
-if __name__ == "__main__":
-    for model_name in sys.argv[1:] or MODELS:
-        print(fetch(model_name))

@@ -10,12 +10,14 @@ import onnxruntime
 import torch
 from safetensors.torch import save_file
 
-import gpt2_blocks
 import mod_mlir
-from agreement import TOLERANCE, find_error
-from machine import Run, measure_peak, time_in_turns
+from measure.agreement import TOLERANCE, find_error
+from measure.gauges import measure_peak
+from measure.timing import Run, time_in_turns
 from mod_mlir._tools import run_tool
-from peer_runtimes import open_in_onnxruntime
+from models.shapes import SHAPES
+from models.torch_blocks import build_gpt2
+from runtimes.sessions import open_in_onnxruntime
 
 OURS, TORCH, ORT = "mod-mlir", "PyTorch, eager", "ONNX Runtime"
 # ONNX Runtime gets attention both decomposed and as its own op, and is judged by its fastest row.
@@ -29,8 +31,8 @@ def export(model: Any, x: Any, path: Path, opset: int) -> Path:
 
 def prepare(folder: Path, length: int, threads: int) -> dict[tuple[str, str], Run]:
     """Every contestant, by its model and its name."""
-    x = torch.randn(1, length, gpt2_blocks.WIDTH, generator=torch.Generator().manual_seed(1))
-    dense, routed, routers = gpt2_blocks.build(x)
+    x = torch.randn(1, length, SHAPES["GPT-2"].width, generator=torch.Generator().manual_seed(1))
+    dense, routed = build_gpt2(x)
     feed = {"x": x.numpy()}
 
     def in_onnxruntime(path: Path) -> Run:
@@ -51,7 +53,7 @@ def prepare(folder: Path, length: int, threads: int) -> dict[tuple[str, str], Ru
 
     original = folder / f"dense-{OPSETS[0]}.onnx"
     runs["dense", OURS] = compiled(original)
-    save_file(routers, folder / "routers.safetensors")
+    save_file(routed.get_routers(), folder / "routers.safetensors")
     for select in ("topk", "threshold"):
         path = folder / f"{select}.onnx"
         convert = f"--mod-convert=preset=paper select={select}"

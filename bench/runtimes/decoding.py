@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import mod_mlir
-from peer_models import rotate
-from peer_runtimes import compile_in_torch
-from shapes import HEAD_SIZE, Shape
+from models.shapes import HEAD_SIZE, Shape
+from models.torch_blocks import rotate
+from runtimes.sessions import compile_in_torch
 
 Array = NDArray[Any]
 BLOCK = 32

@@ -1,7 +1,6 @@
 """Checks pretrained models against ONNX Runtime, dense and routed, and times converting and compiling them."""
 
 import argparse
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,21 +9,11 @@ from typing import Any
 import numpy as np
 
 import mod_mlir
-from agreement import TOLERANCE, Feed, find_model_error, open_session
-from hub_models import MODELS, fetch
-from mod_mlir._tools import find_tool
+from measure.agreement import TOLERANCE, Feed, find_model_error, open_session
+from measure.timing import time_tool
+from models.hub import MODELS, fetch
 
 LONGEST = {"openai-community/gpt2": 1024}
-
-
-def measure(tool: str, *arguments: str | Path) -> str:
-    """Runs a tool, and returns its time and its peak memory."""
-    command = ["/usr/bin/time", "--format=%e %M", find_tool(tool), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    seconds, kibibytes = done.stderr.split()[-2:]
-    return f"{float(seconds):.1f} s, {int(kibibytes) * 1024 / 1e6:.0f} MB"
 
 
 def make_feeds(name: str, inputs: list[Any]) -> list[Feed]:
@@ -53,9 +42,9 @@ def main() -> int:
     for name, dense in paths.items():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
-            converting = measure("mod-opt", dense, "--mod-convert=preset=paper", "-o", folder / "routed.onnx")
-            compiling = measure("mod-compile", folder / "routed.onnx", "-o", folder / "routed.so")
-            measure("mod-compile", dense, "-o", folder / "dense.so")
+            converting = time_tool("mod-opt", dense, "--mod-convert=preset=paper", "-o", folder / "routed.onnx")
+            compiling = time_tool("mod-compile", folder / "routed.onnx", "-o", folder / "routed.so")
+            time_tool("mod-compile", dense, "-o", folder / "dense.so")
             errors = [
                 find_largest_error(name, dense, folder / "dense.so"),
                 find_largest_error(name, folder / "routed.onnx", folder / "routed.so"),

@@ -1,0 +1,1 @@
+"""The models that the commands run: pretrained ones, and published shapes with random weights."""

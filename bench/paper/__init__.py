@@ -1,0 +1,1 @@
+"""The runs and the report of the `study` command, which repeats the Mixture-of-Depths paper."""

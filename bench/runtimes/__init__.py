@@ -1,0 +1,1 @@
+"""How mod-mlir and each of its peers runs a model."""
