@@ -17,13 +17,13 @@ from safetensors.numpy import save_file
 
 import mod_mlir
 from measure.gauges import gauge_bandwidth
-from measure.timing import race, time_in_turns
+from measure.timing import time_fastest_settings, time_in_turns
 from mod_mlir._tools import run_tool
 from models.folders import open_folder
 from models.random_decoders import Decoder
 from models.shapes import SHAPES, Shape
 from runtimes import decoding
-from runtimes.decoding import BLOCK, Ours
+from runtimes.decoding import WEIGHTS_PER_SCALE, InModMlir
 from runtimes.sessions import open_in_onnxruntime, open_in_openvino
 
 DECODERS = {"gpt2": SHAPES["GPT-2"], "smollm2": SHAPES["SmolLM2"]}
@@ -31,7 +31,7 @@ ROUTING = "blocks=odd select=threshold keys=routed router=normed gate=one keep-f
 # An eighth of normal scores are above this.
 THRESHOLD = 1.15
 # The bytes of a weight, with its share of a scale; and how far logits may be from f32's, over their norm.
-PRECISIONS = {"f32": (4, 2e-4), "int8": (1, 0.05), "4-bit": (0.5 + 4 / BLOCK, 0.2)}
+PRECISIONS = {"f32": (4, 2e-4), "int8": (1, 0.05), "4-bit": (0.5 + 4 / WEIGHTS_PER_SCALE, 0.2)}
 RUNTIMES = OURS, ORT, OPENVINO, TORCH = "mod-mlir", "ONNX Runtime", "OpenVINO", "torch.compile"
 # Takes the tokens, and how many of them are the prompt.
 Starter = Callable[[Any, int], Any]
@@ -48,7 +48,7 @@ def quantize(dense: Path, form: str) -> Path:
         options = {"DefaultTensorType": 1}
         quantize_dynamic(dense, path, ["MatMul"], per_channel=True, extra_options=options)
     else:
-        block = BLOCK if form == "4" else 64
+        block = WEIGHTS_PER_SCALE if form == "4" else 64
         config = nbits.DefaultWeightOnlyQuantConfig(block, is_symmetric=True, accuracy_level=4, bits=int(form))
         quantizer = nbits.MatMulNBitsQuantizer(str(dense), algo_config=config)
         quantizer.process()
@@ -85,7 +85,7 @@ def prepare_openvino(dense: Path, shape: Shape, precision: str, threads: int) ->
 
 def prepare(dense: Path, shape: Shape, precision: str, args: argparse.Namespace) -> dict[str, list[Starter]]:
     own, flags = quantize(dense, "4") if precision == "4-bit" else dense, ["--precision=int8"] * (precision == "int8")
-    found: dict[str, list[Starter]] = {OURS: [partial(Ours, build(own, args.threads, *flags), shape)]}
+    found: dict[str, list[Starter]] = {OURS: [partial(InModMlir, build(own, args.threads, *flags), shape)]}
     if ORT in args.peers:
         files = [quantize(dense, form) for form in ("dynamic", "8")] if precision == "int8" else [own]
         found[ORT] = [partial(decoding.InOnnxRuntime, open_in_onnxruntime(each, args.threads), shape) for each in files]
@@ -93,11 +93,11 @@ def prepare(dense: Path, shape: Shape, precision: str, args: argparse.Namespace)
         request = prepare_openvino(dense, shape, precision, args.threads)
         found[OPENVINO] = [partial(decoding.InOpenVino, request)]
     if TORCH in args.peers and precision == "f32":
-        found[TORCH] = [partial(decoding.InTorch, decoding.Fixed(dense, shape), shape)]
+        found[TORCH] = [partial(decoding.InTorch, decoding.FixedCacheDecoder(dense, shape), shape)]
     return found
 
 
-def describe_profile(run: Ours) -> list[str]:
+def describe_profile(run: InModMlir) -> list[str]:
     rows: dict[str, list[mod_mlir.Launch]] = defaultdict(list)
     run.rewind()
     for feed in run.steps:
@@ -133,7 +133,7 @@ def compare_peers(name: str, dense: Path, shape: Shape, args: argparse.Namespace
                     wanted = expected.setdefault((batch, prompt), (got := run()).copy())
                     if not (error := np.linalg.norm(got - wanted) / np.linalg.norm(wanted)) < tolerance:
                         raise SystemExit(f"error: {runtime} is off by {error:.2g} on {name} in {precision}")
-            totals = race(settings, args.rounds, bandwidth := gauge_bandwidth(args.threads))
+            totals = time_fastest_settings(settings, args.rounds, bandwidth := gauge_bandwidth(args.threads))
             times = {runtime: ms / args.steps for runtime, ms in totals.items()}
             (ours, *theirs), (read, _) = times.values(), settings[OURS][0].count_bytes(weight_bytes)
             cells = [
@@ -152,7 +152,7 @@ def compare_peers(name: str, dense: Path, shape: Shape, args: argparse.Namespace
 def compare_routing(name: str, dense: Path, shape: Shape, args: argparse.Namespace) -> None:
     models = build(dense, args.threads), build_routed(dense, shape, args.threads)
     for batch, prompt in args.cases:
-        runs = [Ours(model, shape, draw_tokens(shape, batch, prompt + args.steps), prompt) for model in models]
+        runs = [InModMlir(model, shape, draw_tokens(shape, batch, prompt + args.steps), prompt) for model in models]
         before, after = time_in_turns(dict(enumerate(runs)), args.rounds).values()
         (read, filled), (routed_read, routed_filled) = (run.count_bytes() for run in runs)
         gain, allowed = before / after, read / routed_read

@@ -34,7 +34,7 @@ def main() -> None:
         found = score(task, runners, task.load_test(args.data, *samples))
         for change, cells in rows.items():
             cells.append(
-                f"{found[change].show_divergence() or format(1 - found[change].merit, '.4f')} at {shares[change]:.2f}"
+                f"{found[change].show_divergence() or format(1 - found[change].quality, '.4f')} at {shares[change]:.2f}"
             )
     print(f"| Change | {' | '.join(SAMPLES)} |\n|---|--:|--:|--:|")
     for change, cells in rows.items():

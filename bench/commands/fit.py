@@ -34,8 +34,8 @@ def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
     both = {"dense": runners["dense"], "ours": runners["fitted"], "theirs": in_onnxruntime(fitted, args.threads)}
     same = score(task, both, task.load_test(args.data, shared))
     cells = [task.name, f"{minutes:.1f}", str(result.steps), f"{budget['flops']}", f"{speed_up:.2f}"]
-    cells += [found["dense"].show_merit(), found["fitted"].show_merit(), found["fitted"].show_divergence()]
-    cells.append(f"{same['ours'].show_merit()}, {same['theirs'].show_merit()}")
+    cells += [found["dense"].show_quality(), found["fitted"].show_quality(), found["fitted"].show_divergence()]
+    cells.append(f"{same['ours'].show_quality()}, {same['theirs'].show_quality()}")
     print(f"| {' | '.join(cells)} |", flush=True)
 
 

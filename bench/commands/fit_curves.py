@@ -28,7 +28,7 @@ TRIALS = 8
 METHODS = ("mod-fit", "Random routers", "Deleting units")
 
 
-class Counted:
+class RouteCounter:
     """Runs a routed model, and counts the tokens that its units take."""
 
     def __init__(self, contestant: Contestant) -> None:
@@ -64,14 +64,14 @@ def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
     select, savings = options.select, subject.find_savings(data.get_typical())
     probed = itertools.islice(data.batches(), PROBED_BATCHES[task.kind])
     survey = measure_units(subject, savings, data.source, probed, options)
-    lessons = [(each, subject.teach(each)) for each in itertools.islice(data.repeat(0), args.steps or task.steps)]
+    lessons = [(each, subject.teach(each)) for each in itertools.islice(data.repeat(0), args.steps or task.curve_steps)]
 
-    def train(routers: Survey, plan: Plan) -> Counted:
+    def train(routers: Survey, plan: Plan) -> RouteCounter:
         student = Student(subject, routers, plan, options.rank, options.seed)
         student.calibrate(data.batches())
         for step, (batch, dense) in enumerate(lessons):
             student.learn(batch, dense.clone(), step / len(lessons))
-        return Counted(Contestant.compile(subject, plan, student.get_passes()))
+        return RouteCounter(Contestant.compile(subject, plan, student.get_passes()))
 
     trials = Trials(subject, survey, itertools.islice(data.repeat(1), BATCHES)) if subject.generates else None
 
@@ -82,7 +82,7 @@ def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
 
     whole = {unit: found._replace(choices=found.choices[:1]) for unit, found in survey.items()}
     runners = {}
-    for budget in task.budgets:
+    for budget in task.curve_budgets:
         # Whole units cannot meet a budget exactly, so the others get what they leave.
         deleted = make_plan(whole, budget)
         plan = make_plan(survey, Frontier.of(whole, select).get_flops(deleted))
@@ -94,11 +94,11 @@ def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
 
     batches = task.load_test(args.data, SAMPLES[task.kind], 4 if task.kind == "language" else 32)
     found = score(task, {"dense": run_dense, **runners}, batches)
-    for budget in task.budgets:
+    for budget in task.curve_budgets:
         keys = [f"{method} {budget}" for method in METHODS]
         flops = ", ".join(f"{runners[key].get_flops(savings):.3f}" for key in keys)
-        cells = [f"{found[key].show_merit()} ({found[key].show_divergence()})".removesuffix(" ()") for key in keys]
-        print(f"| {task.name} | {found['dense'].show_merit()} | {flops} | {' | '.join(cells)} |", flush=True)
+        cells = [f"{found[key].show_quality()} ({found[key].show_divergence()})".removesuffix(" ()") for key in keys]
+        print(f"| {task.name} | {found['dense'].show_quality()} | {flops} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:

@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 from measure.agreement import TOLERANCE, find_error
 from measure.timing import time_tool
+from runtimes.sessions import open_in_onnxruntime
 from transformer import Config, make_inputs, write
 
 CONFIGS = (
@@ -28,7 +28,7 @@ def run(config: Config, folder: Path) -> list[str]:
         time_tool("mod-compile", routed, "-o", folder / "routed.so"),
         time_tool("mod-run", folder / "routed.so", f"--inputs={folder}", f"--outputs={folder}"),
     ]
-    (expected,) = onnxruntime.InferenceSession(routed).run(None, feed)
+    (expected,) = open_in_onnxruntime(routed).run(None, feed)
     if not (error := find_error(np.load(folder / "output.npy"), expected)) < TOLERANCE:
         raise SystemExit(f"error: the result is {error:.2g} from ONNX Runtime's")
     return [*cells, f"{error:.0e}"]

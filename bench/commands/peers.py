@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from measure.gauges import gauge_peak
-from measure.timing import race
+from measure.timing import time_fastest_settings
 from models.folders import open_folder
 from models.shapes import SHAPES
 from models.torch_blocks import Blocks
@@ -49,7 +49,7 @@ def run_row(row: str, args: argparse.Namespace, parent: Path) -> None:
         for name, runs in settings.items():
             for run in runs:
                 check(f"{name}, on {row} in {precision},", run()[real], expected, TOLERANCES[precision])
-        times = race(settings, args.rounds, peak := gauge_peak(args.threads, precision))
+        times = time_fastest_settings(settings, args.rounds, peak := gauge_peak(args.threads, precision))
         ours, *theirs = times.values()
         cells = [f"{title}, {len(lengths)} x {max(lengths)}", precision]
         cells += [f"{times[name]:.0f}" if name in times else "" for name in args.runtimes]

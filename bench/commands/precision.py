@@ -30,7 +30,7 @@ def run(name: str, args: argparse.Namespace, folder: Path) -> None:
     batches = task.load_test(args.data, *SAMPLES[name])
     found = score(task, {key: warm_up(each, batches[0]) for key, each in runners.items()}, batches)
     for key, each in found.items():
-        cells = [each.show_merit(), f"{each.seconds:.2f}", f"{found[PEER].seconds / each.seconds:.2f}"]
+        cells = [each.show_quality(), f"{each.seconds:.2f}", f"{found[PEER].seconds / each.seconds:.2f}"]
         print(f"| {task.name} | {key} | {' | '.join(cells)} |", flush=True)
 
 
@@ -38,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with wikitext2_test.txt")
     parser.add_argument("--models", nargs="+", choices=SAMPLES, default=list(SAMPLES))
-    parser.add_argument("--fitted", type=Path, metavar="FOLDER", help="what fit.py's --keep has kept")
+    parser.add_argument("--fitted", type=Path, metavar="FOLDER", help="what `fit --keep` has kept")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(1)

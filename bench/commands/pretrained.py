@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 import mod_mlir
-from measure.agreement import TOLERANCE, Feed, find_model_error, open_session
+from measure.agreement import TOLERANCE, Feed, find_model_error
 from measure.timing import time_tool
 from models.hub import MODELS, fetch
+from runtimes.sessions import open_in_onnxruntime
 
 LONGEST = {"openai-community/gpt2": 1024}
 
@@ -29,7 +30,7 @@ def make_feeds(name: str, inputs: list[Any]) -> list[Feed]:
 
 
 def find_largest_error(name: str, path: Path, library: Path) -> float:
-    session, model = open_session(path), mod_mlir.load(library)
+    session, model = open_in_onnxruntime(path), mod_mlir.load(library)
     return float(np.max([find_model_error(model, session, feed) for feed in make_feeds(name, session.get_inputs())]))
 
 

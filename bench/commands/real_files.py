@@ -17,8 +17,9 @@ import torch
 import transformers
 
 import mod_mlir
-from measure.agreement import TOLERANCE, Feed, find_model_error, open_session
+from measure.agreement import TOLERANCE, Feed, find_model_error
 from models.hub import CACHE, export
+from runtimes.sessions import open_in_onnxruntime
 
 DEBERTA = "DeBERTa-v3, random"
 # The transformers class, and Optimum's task.
@@ -38,7 +39,8 @@ MODELS = {
 }
 EXPORTERS = "TorchScript", "dynamo", "Optimum"
 ENCODER_FILE = "encoder_model.onnx"
-# Those transformers decorate DeBERTa's helpers with what PyTorch has dropped.
+OPTIMUM_PACKAGE = "optimum-onnx==0.1.0"
+# Its transformers decorate DeBERTa's helpers with what PyTorch has dropped.
 OPTIMUM_CALL = """
 import sys, torch
 torch.jit.script = lambda function: function
@@ -65,7 +67,7 @@ def export_with_optimum(source: str, task: str, folder: Path) -> None:
     if not (python := CACHE / "optimum/bin/python").with_name("optimum-cli").exists():
         venv.create(home := python.parents[1], with_pip=True)
         Path(sysconfig.get_path("purelib", vars={"base": home}), "ours.pth").write_text(sysconfig.get_path("purelib"))
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "optimum-onnx"], check=True, capture_output=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", OPTIMUM_PACKAGE], check=True, capture_output=True)
     subprocess.run([python, "-c", OPTIMUM_CALL, source, folder, task], check=True, capture_output=True, text=True)
 
 
@@ -110,7 +112,7 @@ def make_feed(name: str, folder: Path, session: Any) -> Feed:
         ]
         if port.name == "encoder_hidden_states":
             # Noise is several times as large, and puts PyTorch's own f32 Flan-T5 1e-3 away from its f64.
-            encoder = open_session(folder / ENCODER_FILE)
+            encoder = open_in_onnxruntime(folder / ENCODER_FILE)
             feed[port.name] = encoder.run(None, make_feed(name, folder, encoder))[0]
         elif port.type == "tensor(float)":
             feed[port.name] = random.standard_normal([2, 80, 3000] if port.name == "input_features" else shape, "f4")
@@ -124,7 +126,7 @@ def make_feed(name: str, folder: Path, session: Any) -> Feed:
 
 
 def measure_error(name: str, path: Path) -> float:
-    model, session = mod_mlir.compile(path), open_session(path)
+    model, session = mod_mlir.compile(path), open_in_onnxruntime(path)
     return find_model_error(model, session, make_feed(name, path.parent, session))
 
 

@@ -15,8 +15,7 @@ from measure.agreement import TOLERANCE, find_error
 from measure.gauges import measure_peak
 from measure.timing import Run, time_in_turns
 from mod_mlir._tools import run_tool
-from models.shapes import SHAPES
-from models.torch_blocks import build_gpt2
+from models.torch_blocks import build_gpt2, draw_gpt2_input
 from runtimes.sessions import open_in_onnxruntime
 
 OURS, TORCH, ORT = "mod-mlir", "PyTorch, eager", "ONNX Runtime"
@@ -31,7 +30,7 @@ def export(model: Any, x: Any, path: Path, opset: int) -> Path:
 
 def prepare(folder: Path, length: int, threads: int) -> dict[tuple[str, str], Run]:
     """Every contestant, by its model and its name."""
-    x = torch.randn(1, length, SHAPES["GPT-2"].width, generator=torch.Generator().manual_seed(1))
+    x = draw_gpt2_input(length)
     dense, routed = build_gpt2(x)
     feed = {"x": x.numpy()}
 

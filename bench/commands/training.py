@@ -24,8 +24,7 @@ from mod_mlir._tools import run_tool
 from mod_mlir.torch import Module
 from mod_mlir.torch._export import export
 from models.folders import open_folder
-from models.shapes import SHAPES
-from models.torch_blocks import build_gpt2
+from models.torch_blocks import build_gpt2, draw_gpt2_input
 
 Name = tuple[str, str]
 OURS, EAGER, COMPILED = "mod-mlir", "PyTorch, eager", "torch.compile"
@@ -49,7 +48,7 @@ class Step:
 def prepare(names: Iterable[Name], args: argparse.Namespace, source: Path) -> dict[Name, Step]:
     """Exports the dense model to `source`, unless it is there."""
     torch.set_num_threads(args.threads)
-    x = torch.randn(1, args.length, SHAPES["GPT-2"].width, generator=torch.Generator().manual_seed(1))
+    x = draw_gpt2_input(args.length)
     with torch.no_grad():
         dense, routed = build_gpt2(x)
     if not source.exists():

@@ -1,6 +1,5 @@
 """How close two f32 results must be."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,6 @@ Feed = dict[str, NDArray[Any]]
 def find_error(got: NDArray[Any], expected: NDArray[Any]) -> float:
     """The largest difference, as a share of the largest expected element."""
     return float(np.abs(got - expected).max() / np.abs(expected).max())
-
-
-def open_session(path: Path) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def find_model_error(model: Any, session: Any, feed: Feed) -> float:

@@ -28,9 +28,8 @@ class Task:
     """classifier, embedder or language."""
     flops: float
     minutes: float
-    budgets: tuple[float, ...]
-    """This and `steps` are for the curves."""
-    steps: int
+    curve_budgets: tuple[float, ...]
+    curve_steps: int
 
     @property
     def name(self) -> str:
@@ -118,18 +117,18 @@ class Outcome:
     """Its lists have an element for each sample."""
 
     kind: str
-    merits: list[float] = field(default_factory=list)
+    qualities: list[float] = field(default_factory=list)
     divergences: list[float] = field(default_factory=list)
     seconds: float = 0
 
     @property
-    def merit(self) -> float:
+    def quality(self) -> float:
         """Accuracy in percent, cosine or perplexity."""
-        mean = torch.tensor(self.merits, dtype=torch.float64).mean()
+        mean = torch.tensor(self.qualities, dtype=torch.float64).mean()
         return float({"classifier": 100 * mean, "embedder": mean, "language": mean.exp()}[self.kind])
 
-    def show_merit(self) -> str:
-        return format(self.merit, ".4f" if self.kind == "embedder" else ".2f")
+    def show_quality(self) -> str:
+        return format(self.quality, ".4f" if self.kind == "embedder" else ".2f")
 
     def show_divergence(self) -> str:
         return f"{sum(self.divergences) / len(self.divergences):.4f}" if self.divergences else ""
@@ -138,14 +137,14 @@ class Outcome:
         for i, (got, expected) in enumerate(zip(output, dense, strict=True)):
             if self.kind == "embedder":
                 real = batch["attention_mask"][i] == 1
-                self.merits.append(float(torch.cosine_similarity(got[real].mean(0), expected[real].mean(0), 0)))
+                self.qualities.append(float(torch.cosine_similarity(got[real].mean(0), expected[real].mean(0), 0)))
                 continue
             got, expected = got.log_softmax(-1), expected.log_softmax(-1)
             self.divergences.append(float((expected.exp() * (expected - got)).sum(-1).mean()))
             if self.kind == "classifier":
-                self.merits.append(float(got.argmax() == batch["labels"][i]))
+                self.qualities.append(float(got.argmax() == batch["labels"][i]))
             else:
-                self.merits.append(float(torch.nn.functional.nll_loss(got[:-1], batch["input_ids"][i, 1:])))
+                self.qualities.append(float(torch.nn.functional.nll_loss(got[:-1], batch["input_ids"][i, 1:])))
 
 
 def score(task: Task, runners: Mapping[str, Runner], batches: Sequence[Batch]) -> dict[str, Outcome]:

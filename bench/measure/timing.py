@@ -37,8 +37,8 @@ def time_in_turns(runs: Mapping[Key, Run], rounds: int, seconds: float = math.in
     return {key: statistics.median(samples) for key, samples in times.items()}
 
 
-def race(settings: Mapping[str, list[Run]], rounds: int, gauge: Gauge) -> dict[str, float]:
-    """The same for runtimes that have several settings, each of which has run before. A heat picks the fastest."""
+def time_fastest_settings(settings: Mapping[str, list[Run]], rounds: int, gauge: Gauge) -> dict[str, float]:
+    """Each setting must have run before. A short heat picks each runtime's fastest, and those take turns."""
     heat = time_in_turns({run: run for runs in settings.values() if len(runs) > 1 for run in runs}, min(rounds, 2))
     fastest = {name: min(runs, key=lambda run: heat.get(run, 0)) for name, runs in settings.items()}
     times = time_in_turns({"": gauge} | fastest, rounds, seconds=15)

@@ -40,9 +40,9 @@ class Decoder:
         """Its updates are small, so that a router's scores stay about normal."""
         g, s = self.g, self.shape
         self.pasts += [f"past.{layer}.key", f"past.{layer}.value"]
-        packed = self.linear(self.norm(x), s.width, (s.heads + 2 * s.groups) * HEAD_SIZE)
+        packed = self.linear(self.norm(x), s.width, (s.heads + 2 * s.kv_heads) * HEAD_SIZE)
         inputs = packed, "", "", *self.pasts[-2:], self.last, self.total, *self.tables
-        options = {"num_heads": s.heads, "kv_num_heads": s.groups, "do_rotary": int(s.is_llama)}
+        options = {"num_heads": s.heads, "kv_num_heads": s.kv_heads, "do_rotary": int(s.is_llama)}
         y = g.GroupQueryAttention(*inputs, **options, domain="com.microsoft")
         g.nodes[-1].output.extend(name.replace("past", "present") for name in self.pasts[-2:])
         x = g.Add(x, self.linear(y, s.width, s.width, gain=0.1))
@@ -69,7 +69,7 @@ class Decoder:
             x = self.block(x, layer)
         g.MatMul(self.norm(x), table.T)
         g.nodes[-1].output[0] = "logits"
-        inputs += [declare(name, TensorProto.FLOAT, ["batch", s.groups, "past", HEAD_SIZE]) for name in self.pasts]
+        inputs += [declare(name, TensorProto.FLOAT, ["batch", s.kv_heads, "past", HEAD_SIZE]) for name in self.pasts]
         presents = (name.replace("past", "present") for name in self.pasts)
         outputs = [declare(name, TensorProto.FLOAT, None) for name in ("logits", *presents)]
         opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]

@@ -11,7 +11,7 @@ CAPACITY_DIVISOR = 8
 class Shape:
     layers: int
     heads: int = 12
-    groups: int = 12
+    kv_heads: int = 12
     hidden: int = 3072
     vocabulary: int = 0
     """Of the models that decode."""
@@ -24,13 +24,13 @@ class Shape:
         return self.heads * HEAD_SIZE
 
     @property
-    def token_bytes(self) -> int:
+    def cache_entry_bytes(self) -> int:
         """Of one token's key and value in one block."""
-        return 4 * 2 * self.groups * HEAD_SIZE
+        return 4 * 2 * self.kv_heads * HEAD_SIZE
 
     @property
     def block_weights(self) -> int:
-        return self.width * (2 * (self.heads + self.groups) * HEAD_SIZE + (2 + self.is_llama) * self.hidden)
+        return self.width * (2 * (self.heads + self.kv_heads) * HEAD_SIZE + (2 + self.is_llama) * self.hidden)
 
     @property
     def head_weights(self) -> int:
@@ -45,7 +45,7 @@ class Shape:
 
 SHAPES = {
     "GPT-2": Shape(12, vocabulary=50257, is_causal=True),
-    "SmolLM2": Shape(30, heads=9, groups=3, hidden=1536, vocabulary=49152, is_causal=True, is_llama=True),
+    "SmolLM2": Shape(30, heads=9, kv_heads=3, hidden=1536, vocabulary=49152, is_causal=True, is_llama=True),
     "BERT": Shape(12, is_post_norm=True),
     "ViT": Shape(12),
 }

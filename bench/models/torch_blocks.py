@@ -22,7 +22,7 @@ class ContribAttention(torch.autograd.Function):  # type: ignore[misc]
         if not shape.is_causal:
             mask = (none, lengths) if is_padded else ()
             return g.op("com.microsoft::MultiHeadAttention", q, k, v, *mask, **heads).setType(q.type())
-        heads["kv_num_heads_i"] = shape.groups
+        heads["kv_num_heads_i"] = shape.kv_heads
         outputs = g.op("com.microsoft::GroupQueryAttention", q, k, v, none, none, lengths, total, **heads, outputs=3)
         return outputs[0].setType(q.type())
 
@@ -47,7 +47,7 @@ class Block(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.shape, width, bias = shape, shape.width, not shape.is_llama
         self.norm_1, self.norm_2 = ((RmsNorm if shape.is_llama else nn.LayerNorm)(width) for _ in range(2))
-        self.sizes = [HEAD_SIZE * count for count in (shape.heads, shape.groups, shape.groups)]
+        self.sizes = [HEAD_SIZE * count for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
         self.qkv, self.out = nn.Linear(width, sum(self.sizes), bias), nn.Linear(width, width, bias)
         self.up, self.down = nn.Linear(width, shape.hidden, bias), nn.Linear(shape.hidden, width, bias)
         self.gate = nn.Linear(width, shape.hidden, bias) if shape.is_llama else None
@@ -66,11 +66,11 @@ class Block(nn.Module):  # type: ignore[misc]
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         if angles:
             q, k = rotate(q, *angles), rotate(k, *angles)
-        sharers = shape.heads // shape.groups
-        if sharers > 1 and form == "standard":
-            k, v = (each[:, :, None].expand(-1, -1, sharers, -1, -1).flatten(1, 2) for each in (k, v))
+        heads_per_kv = shape.heads // shape.kv_heads
+        if heads_per_kv > 1 and form == "standard":
+            k, v = (each[:, :, None].expand(-1, -1, heads_per_kv, -1, -1).flatten(1, 2) for each in (k, v))
         mask = None if real is None else torch.where(real, 0.0, -1e9)[:, None, None]
-        options = {"is_causal": shape.is_causal, "enable_gqa": sharers > 1 and form == "torch"}
+        options = {"is_causal": shape.is_causal, "enable_gqa": heads_per_kv > 1 and form == "torch"}
         y = nn.functional.scaled_dot_product_attention(q, k, v, mask, **options)
         return self.out(y.transpose(1, 2).reshape(batch, length, shape.width))
 
@@ -131,6 +131,10 @@ class Blocks(nn.Module):  # type: ignore[misc]
     def get_routers(self) -> dict[str, Tensor]:
         """By mod-opt's names."""
         return {f"mod.router.{name}": each.flatten() for name, each in self.routers.state_dict().items()}
+
+
+def draw_gpt2_input(length: int) -> Tensor:
+    return torch.randn(1, length, SHAPES["GPT-2"].width, generator=torch.Generator().manual_seed(1))
 
 
 def build_gpt2(x: Tensor) -> tuple[nn.Module, Blocks]:

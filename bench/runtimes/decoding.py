@@ -17,7 +17,7 @@ from models.torch_blocks import rotate
 from runtimes.sessions import compile_in_torch
 
 Array = NDArray[Any]
-BLOCK = 32
+WEIGHTS_PER_SCALE = 32
 
 
 def split_steps(ids: Array, prompt: int) -> list[tuple[Array, Array]]:
@@ -34,7 +34,7 @@ def make_feeds(shape: Shape, ids: Array, prompt: int) -> list[dict[str, Array]]:
     ]
 
 
-class Ours:
+class InModMlir:
     def __init__(self, model: mod_mlir.Model, shape: Shape, ids: Array, prompt: int) -> None:
         self.model, self.shape, self.batch, self.prompt = model, shape, len(ids), prompt
         feeds = make_feeds(shape, ids, prompt)
@@ -60,7 +60,8 @@ class Ours:
                 takers[int(block), sequence] = np.isin(np.arange(takers.shape[2]), positions)
         weights = takers[..., self.prompt :].any(1).sum() / steps * shape.block_weights + shape.head_weights
         keys = (takers.cumsum(2) * takers)[..., self.prompt :].sum() / steps
-        return float(weights * weight_bytes + keys * shape.token_bytes), int(takers.sum()) * shape.token_bytes
+        read = float(weights * weight_bytes + keys * shape.cache_entry_bytes)
+        return read, int(takers.sum()) * shape.cache_entry_bytes
 
 
 class InOnnxRuntime:
@@ -71,7 +72,7 @@ class InOnnxRuntime:
         self.caches = []
         for port in session.get_inputs():
             if port.name.startswith("past."):
-                zeros = np.zeros((len(ids), shape.groups, ids.shape[1], HEAD_SIZE), "f4")
+                zeros = np.zeros((len(ids), shape.kv_heads, ids.shape[1], HEAD_SIZE), "f4")
                 cache = onnxruntime.OrtValue.ortvalue_from_numpy(zeros)
                 self.binding.bind_ortvalue_input(port.name, cache)
                 self.binding.bind_ortvalue_output(port.name.replace("past", "present"), cache)
@@ -125,7 +126,7 @@ class TorchDecoder(nn.Module):  # type: ignore[misc]
             if op in ops:
                 values[result] = ops[op](*(values[name] for name in names))
                 continue
-            parts = values[names[0]].split([HEAD_SIZE * n for n in (shape.heads, shape.groups, shape.groups)], 2)
+            parts = values[names[0]].split([HEAD_SIZE * n for n in (shape.heads, shape.kv_heads, shape.kv_heads)], 2)
             q, k, v = (part.unflatten(2, (-1, HEAD_SIZE)).transpose(1, 2) for part in parts)
             if shape.is_llama:
                 angles = angles or [values[name].repeat(1, 2)[positions][:, None] for name in names[-2:]]
@@ -134,7 +135,7 @@ class TorchDecoder(nn.Module):  # type: ignore[misc]
         return values["logits"]
 
 
-class Growing(TorchDecoder):
+class GrowingCacheDecoder(TorchDecoder):
     """In the form that OpenVINO fuses into attention over a cache of its own."""
 
     def forward(self, ids: Tensor, positions: Tensor, beams: Tensor, *pasts: Tensor) -> tuple[Tensor, ...]:
@@ -144,9 +145,9 @@ class Growing(TorchDecoder):
         def attend(layer: int, q: Tensor, *new: Tensor) -> Tensor:
             both = [torch.cat([pasts[2 * layer + i].index_select(0, beams), each], 2) for i, each in enumerate(new)]
             presents.extend(both)
-            if (sharers := shape.heads // shape.groups) > 1:
+            if (repeats := shape.heads // shape.kv_heads) > 1:
                 batch, _, length, _ = both[0].shape
-                both = [each[:, :, None].expand(batch, shape.groups, sharers, length, HEAD_SIZE) for each in both]
+                both = [each[:, :, None].expand(batch, shape.kv_heads, repeats, length, HEAD_SIZE) for each in both]
                 both = [each.reshape(batch, shape.heads, length, HEAD_SIZE) for each in both]
             return nn.functional.scaled_dot_product_attention(q, *both, mask)
 
@@ -164,18 +165,20 @@ def convert_to_openvino(path: Path, shape: Shape) -> Any:
         tokens,
         tokens + 5,
         torch.arange(2).int(),
-        *(torch.zeros(2, shape.groups, 5, HEAD_SIZE) for _ in range(count)),
+        *(torch.zeros(2, shape.kv_heads, 5, HEAD_SIZE) for _ in range(count)),
     )
-    sizes = [[-1, -1], [-1, -1], [-1], *[[-1, shape.groups, -1, HEAD_SIZE]] * count]
+    sizes = [[-1, -1], [-1, -1], [-1], *[[-1, shape.kv_heads, -1, HEAD_SIZE]] * count]
     free, axes = torch.export.Dim.DYNAMIC, [(0, 1), (0, 1), (0,), *[(0, 2)] * count]
     dynamic = [dict.fromkeys(each, free) for each in axes]
-    exported = torch.export.export(Growing(path, shape), example, dynamic_shapes=(*dynamic[:3], (*dynamic[3:],)))
+    exported = torch.export.export(
+        GrowingCacheDecoder(path, shape), example, dynamic_shapes=(*dynamic[:3], (*dynamic[3:],))
+    )
     model = openvino.convert_model(exported, input=sizes)
     manager = passes.Manager()
     manager.register_pass(passes.MakeStateful([*zip(model.get_parameters()[3:], model.results[1:], strict=True)]))
     manager.run_passes(model)
     batch = ops.gather(ops.shape_of(model.input(0)), [0], 0)
-    empty = ops.concat([batch, ops.constant(np.array([shape.groups, 0, HEAD_SIZE]))], 0)
+    empty = ops.concat([batch, ops.constant(np.array([shape.kv_heads, 0, HEAD_SIZE]))], 0)
     for op in model.get_ops():
         if op.get_type_name() == "ReadValue":
             op.set_arguments([ops.broadcast(np.float32(0), empty)])
@@ -187,7 +190,7 @@ def compress_in_openvino(model: Any, precision: str) -> Any:
     import nncf
 
     modes = nncf.CompressWeightsMode
-    four = {"mode": modes.INT4_SYM, "group_size": BLOCK, "all_layers": True}
+    four = {"mode": modes.INT4_SYM, "group_size": WEIGHTS_PER_SCALE, "all_layers": True}
     return nncf.compress_weights(model, **({"mode": modes.INT8_ASYM} if precision == "int8" else four))
 
 
@@ -206,8 +209,8 @@ class InOpenVino:
         return outputs[0]
 
 
-class Fixed(TorchDecoder):
-    """With a cache of fixed size, so that every step has the same shapes."""
+class FixedCacheDecoder(TorchDecoder):
+    """Every step has the same shapes."""
 
     def forward(self, ids: Tensor, positions: Tensor, caches: list[Tensor]) -> Tensor:
         mask = torch.arange(caches[0].shape[2]) <= positions[:, None, :, None]
@@ -220,8 +223,8 @@ class Fixed(TorchDecoder):
 
 
 class InTorch:
-    def __init__(self, model: Fixed, shape: Shape, ids: Array, prompt: int) -> None:
-        self.caches = [torch.zeros(len(ids), shape.groups, ids.shape[1], HEAD_SIZE) for _ in range(2 * shape.layers)]
+    def __init__(self, model: FixedCacheDecoder, shape: Shape, ids: Array, prompt: int) -> None:
+        self.caches = [torch.zeros(len(ids), shape.kv_heads, ids.shape[1], HEAD_SIZE) for _ in range(2 * shape.layers)]
         tokens, positions = torch.tensor(ids), torch.arange(ids.shape[1]).repeat(len(ids), 1)
         model(tokens[:, :prompt], positions[:, :prompt], self.caches)
         self.steps = [(tokens[:, [t]], positions[:, [t]]) for t in range(prompt, ids.shape[1])]

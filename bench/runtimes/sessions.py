@@ -11,7 +11,8 @@ import torch
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 
-def open_in_onnxruntime(path: Path, threads: int) -> Any:
+def open_in_onnxruntime(path: Path, threads: int = 0) -> Any:
+    """By default, on as many threads as it chooses."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
