@@ -4,8 +4,9 @@ include(GNUInstallDirs)
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/ModMLIR)
 
 install(TARGETS mod-opt mod-compile mod-run COMPONENT tools)
-install(TARGETS ModCompiler EXPORT ModMLIRTargets COMPONENT development
+install(TARGETS ModDialect ModCompiler EXPORT ModMLIRTargets COMPONENT development
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS ModPlugin COMPONENT development DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(DIRECTORY include/mod ${PROJECT_BINARY_DIR}/include/mod TYPE INCLUDE COMPONENT development
         FILES_MATCHING PATTERN *.h PATTERN *.td PATTERN *.h.inc PATTERN CMakeFiles EXCLUDE PATTERN reference EXCLUDE)
 install(DIRECTORY examples/lit DESTINATION ${CMAKE_INSTALL_DATADIR}/mod-mlir COMPONENT development)

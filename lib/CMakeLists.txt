@@ -29,20 +29,38 @@ add_custom_command(OUTPUT Embedded.o COMMAND ${CMAKE_C_COMPILER} -c ${embedded}
 find_library(LLD_ELF lldELF HINTS ${LLVM_LIBRARY_DIR} REQUIRED)
 find_library(LLD_COMMON lldCommon HINTS ${LLVM_LIBRARY_DIR} REQUIRED)
 
-# The compiler is one library, so that all of it shares one precompiled header.
+# The mod dialect, the nn dialect that it depends on, and --convert-mod-to-linalg: all that another compiler needs.
+file(GLOB dialect CONFIGURE_DEPENDS
+     Support/*.cpp Dialect/NN/IR/*.cpp Dialect/Mod/IR/*.cpp Conversion/ModToLinalg/*.cpp)
+add_library(ModDialect STATIC ${dialect})
+add_dependencies(ModDialect ModGenerated)
+set_target_properties(ModDialect PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_precompile_headers(ModDialect PRIVATE ${PROJECT_SOURCE_DIR}/cmake/PrecompiledDialect.h)
+target_compile_features(ModDialect INTERFACE cxx_std_20)
+# Other projects link the shared MLIR that they use themselves.
+target_link_libraries(ModDialect INTERFACE "$<INSTALL_INTERFACE:MLIR;LLVM>")
+
+# The same, for a stock mlir-opt.
+add_library(ModPlugin MODULE Plugin/Plugin.cpp)
+set_target_properties(ModPlugin PROPERTIES PREFIX "" DEFINE_SYMBOL "")
+target_precompile_headers(ModPlugin REUSE_FROM ModDialect)
+set_source_files_properties(Plugin/Plugin.cpp PROPERTIES COMPILE_DEFINITIONS MOD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ModPlugin PRIVATE ModDialect MLIR LLVM)
+
+# The rest is one library, so that all of it shares one precompiled header.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-     Support/*.cpp Dialect/*.cpp Autodiff/*.cpp Onnx/*.cpp Codegen/*.cpp Pipelines/*.cpp)
+     Dialect/*.cpp Autodiff/*.cpp Conversion/*.cpp Onnx/*.cpp Codegen/*.cpp Pipelines/*.cpp)
+list(REMOVE_ITEM sources ${dialect})
 add_library(ModCompiler STATIC ${sources} Embedded.o $<TARGET_OBJECTS:ModOnnxSchema>)
 add_dependencies(ModCompiler ModGenerated ModOnnxSchema)
 target_precompile_headers(ModCompiler PRIVATE ${PROJECT_SOURCE_DIR}/cmake/Precompiled.h)
-target_compile_features(ModCompiler INTERFACE cxx_std_20)
 target_compile_definitions(ModCompiler PUBLIC MOD_VERSION="${PROJECT_VERSION}")
-# Other projects link the shared MLIR that they use themselves.
-target_link_libraries(ModCompiler PRIVATE ${LLD_ELF} ${LLD_COMMON} $<BUILD_INTERFACE:ModOnnxSchema>
+target_link_libraries(ModCompiler PUBLIC ModDialect
+                      PRIVATE ${LLD_ELF} ${LLD_COMMON} $<BUILD_INTERFACE:ModOnnxSchema>
                       INTERFACE $<BUILD_INTERFACE:ModStaticLibraries>
-                                "$<INSTALL_INTERFACE:MLIR;LLVM;protobuf::libprotobuf;z;zstd>")
+                                "$<INSTALL_INTERFACE:protobuf::libprotobuf;z;zstd>")
 if(MOD_SANITIZE)
-  target_compile_options(ModCompiler PUBLIC -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=vptr
-                                            -fno-sanitize-recover=all -gline-tables-only)
-  target_link_options(ModCompiler PUBLIC -fsanitize=address,undefined)
+  target_compile_options(ModDialect PUBLIC -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=vptr
+                                           -fno-sanitize-recover=all -gline-tables-only)
+  target_link_options(ModDialect PUBLIC -fsanitize=address,undefined)
 endif()

@@ -29,4 +29,5 @@ def test_the_package_and_the_lit_set_up(folder):
     shutil.copytree(prefix / "share/mod-mlir/lit", "checks")
     path = os.pathsep.join([f"{prefix}/bin", "/usr/lib/llvm-22/bin", os.defpath])
     lit = [shutil.which("lit", path=path), "checks", "--param=model=dense.onnx", f"--param=scratch={folder}/scratch"]
-    assert "Passed: 1" in run(*lit, env=os.environ | {"PATH": path})
+    lit.append(f"--param=plugin={prefix}/lib/ModPlugin.so")
+    assert "Passed: 2" in run(*lit, env=os.environ | {"PATH": path})

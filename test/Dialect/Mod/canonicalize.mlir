@@ -37,3 +37,29 @@ func.func @reads_back_only_ungated_updates(%x: !tokens, %u: !picked, %g: !gates,
   %b = mod.gather %gated[%rows] : (!tokens, !rows) -> !picked
   return %a, %b : !picked, !picked
 }
+
+// CHECK-LABEL: @builtin_constants_go(
+// CHECK-SAME: %[[SCORES:[^:]+]]: {{[^,]+}}, %[[X:[^:]+]]:
+// CHECK-NEXT: mod.route topk %[[SCORES]] {block
+// CHECK-NEXT: return %[[X]],
+func.func @builtin_constants_go(%scores: !scores, %x: !tokens) -> (!tokens, tensor<2x4xi64>) {
+  %all = arith.constant dense<true> : tensor<2x8xi1>
+  %none = arith.constant dense<0> : tensor<2xi64>
+  %rows, %counts = mod.route topk %scores real %all earlier %none {capacity = "0.5"}
+      : (!scores, tensor<2x8xi1>, tensor<2xi64>) -> (tensor<2x4xi64>, tensor<2xi64>)
+  %zeros = arith.constant dense<0.0> : tensor<2x4x4xf32>
+  %ones = arith.constant dense<1.0> : tensor<2x4xf32>
+  %y = mod.scatter_add %zeros into %x[%rows] gated %ones
+      : (tensor<2x4x4xf32>, !tokens, tensor<2x4xi64>, tensor<2x4xf32>) -> !tokens
+  return %y, %rows : !tokens, tensor<2x4xi64>
+}
+
+// An unused slot gathers zeros, and not its update.
+// CHECK-LABEL: @builtin_updates_are_not_read_back(
+// CHECK-NEXT: %[[Y:.+]] = mod.scatter_add
+// CHECK-NEXT: mod.gather %[[Y]][
+func.func @builtin_updates_are_not_read_back(%x: !tokens, %u: tensor<2x?x4xf32>, %rows: tensor<2x?xi64>) -> tensor<2x?x4xf32> {
+  %y = mod.scatter_add %u into %x[%rows] : (tensor<2x?x4xf32>, !tokens, tensor<2x?xi64>) -> !tokens
+  %z = mod.gather %y[%rows] : (!tokens, tensor<2x?xi64>) -> tensor<2x?x4xf32>
+  return %z : tensor<2x?x4xf32>
+}

@@ -17,8 +17,8 @@ func.func @f(%s: tensor<2x8xf32>, %real: tensor<2x7xi1>) {
 // -----
 
 func.func @f(%s: tensor<2x8xf32>) {
-  // expected-error @+1 {{expected rows of shape [2, a new symbol], got [2, 4]}}
-  %rows, %counts = mod.route topk %s {block = 0, capacity = "0.5", keep_first = 0} : (tensor<2x8xf32>) -> (tensor<2x4xi64>, tensor<2xi64>)
+  // expected-error @+1 {{expected rows of shape [2, a new symbol], got [2, k + 1]}}
+  %rows, %counts = mod.route topk %s {block = 0, capacity = "0.5", keep_first = 0} : (tensor<2x8xf32>) -> (tensor<2x?xi64, #nn.dims<2, k + 1>>, tensor<2xi64>)
   return
 }
 
@@ -91,7 +91,7 @@ func.func @f(%s: tensor<2x8xf32>, %x: tensor<2x7x4xf32>) {
 
 func.func @f(%s: tensor<2x8xf32>, %x: tensor<2x8x4xf32>) {
   %rows, %counts = mod.route topk %s {block = 0, capacity = "0.5", keep_first = 0} : (tensor<2x8xf32>) -> (tensor<2x?xi64, #nn.dims<2, k>>, tensor<2xi64>)
-  // expected-error @+1 {{expected result}}
+  // expected-error @+1 {{expected a result of shape [2, k, 4], got [2, 8, 4]}}
   %0 = mod.gather %x[%rows] : (tensor<2x8x4xf32>, tensor<2x?xi64, #nn.dims<2, k>>) -> tensor<2x8x4xf32>
   return
 }

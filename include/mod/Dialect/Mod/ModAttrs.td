@@ -12,18 +12,30 @@ def Mod_Dialect : Dialect {
   let summary = "Mixture-of-Depths routing";
   let description = [{
     `mod.route` picks tokens, `mod.gather` reads them and `mod.scatter_add` adds
-    the results back. They stay visible until fusion turns the last two into
-    addresses.
+    the results back. Tokens always lie on axis 1. A route's rows are B x K: K
+    *slots* for each sequence, of which the first `counts[b]` are in use.
 
-    A route's rows have shape B x K, where K is a symbol that the route defines:
-    a bound on its counts. The *slots* of a sequence past its count are
-    undefined in every tensor with a K axis, and are never computed. An
-    attention's keys may number n + K, and then end with the slots. A route may
-    select among the slots of another, whose unused ones are not real to it.
+    These are ops, and not a sort, a gather and a scatter, because they promise
+    what those cannot: the rows ascend, are distinct and lie in range. So fusion
+    can turn the last two into addresses, and stop each loop at a count. There is
+    no op for a routed block, whose body would hide from other passes, and none
+    for the scores or the gate, which ordinary ops express and differentiate.
 
-    Tokens always lie on axis 1. Another layout costs nothing, because fusion
-    absorbs transposes. There is no op for the gate or the scores, since `nn`
-    ops express both, and can be differentiated as they are.
+    An op's tensors are all of one of two kinds.
+
+    **Builtin tensors** have static or `?` sizes and no encoding, and mix with any
+    dialect. Where K is `?`, it is the greatest count. An unused slot holds the
+    row -1, so rows can be passed to other functions and regions, or be made by
+    other ops. Any row outside [0, S) gathers zeros and scatters nothing, and of
+    the slots that repeat a row only the last is scattered. Sizes that must agree
+    are not checked at run time. `--convert-mod-to-linalg` lowers these.
+
+    **Named tensors** are those of an `nn` model, whose `#nn.dims` encoding names
+    each `?`. There K is a symbol that the route defines: any bound on its counts.
+    Unused slots are undefined in every tensor with a K axis, and kernels never
+    compute them. An attention's keys may number n + K, and then end with the
+    slots. A route may select among the slots of another, whose unused ones are
+    not real to it. The other `--mod-` passes need these.
 
     A merged decoder has two graphs with the same inputs and outputs. The second
     lies in a nested module, whose `mod.condition` names the input that picks it.

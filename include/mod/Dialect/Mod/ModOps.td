@@ -7,6 +7,19 @@ include "mlir/Interfaces/SideEffectInterfaces.td"
 include "mod/Dialect/Mod/ModAttrs.td"
 include "mod/Dialect/NN/NNTypes.td"
 
+class Mod_TensorOf<list<Type> elements, string summary> : Type<
+    And<[RankedTensorOf<elements>.predicate,
+         Or<[CPred<"!::llvm::cast<::mlir::RankedTensorType>($_self).getEncoding()">,
+             CPred<"::mod::nn::hasNamedDims($_self)">]>]>,
+    summary # " that is builtin or has named dimensions",
+    "::mlir::RankedTensorType">;
+
+def Mod_Tensor : Mod_TensorOf<[AnyFloat, AnyInteger, Index], "tensor">;
+def Mod_Floats : Mod_TensorOf<[F32, F16, BF16, F64], "float tensor">;
+def Mod_F32s : Mod_TensorOf<[F32], "f32 tensor">;
+def Mod_I64s : Mod_TensorOf<[I64], "i64 tensor">;
+def Mod_Bools : Mod_TensorOf<[I1], "i1 tensor">;
+
 class Mod_Op<string mnemonic, list<Trait> traits = []>
     : Op<Mod_Dialect, mnemonic, traits # [Pure]> {
   let hasVerifier = 1;
@@ -35,11 +48,13 @@ def Mod_RouteOp : Mod_Op<"route", [AttrSizedOperandSegments]> {
 
     `block`, `unit` and `expert` say what the tokens take, and select nothing.
     Nor does `window`: queries see so many recent tokens besides a route's `keys`.
+    Only `topk` needs an attribute, its `capacity`; the numbers are 0 by default.
 
     Constraints:
 
     - (C1) `scores`, `real` and `logits` are B x S.
-    - (C2) `rows` is B x K, where K is a symbol that B and S do not use.
+    - (C2) `rows` is B x K. A named K is a symbol that B and S do not use. A
+      builtin K is `?`, or else S is static and no count can exceed K.
     - (C3) `counts` and `earlier` have B elements.
     - (C4) `capacity` is a decimal or a fraction in (0, 1].
     - (C5) `keep_first`, `keep_last`, `block`, `expert` and `window` lie in
@@ -48,26 +63,29 @@ def Mod_RouteOp : Mod_Op<"route", [AttrSizedOperandSegments]> {
     - (C7) `controls` has two elements.
 
     ```mlir
-    %rows, %counts = mod.route topk %scores real %mask
-        {block = 1, capacity = "0.125", keep_first = 0} : ...
+    %rows, %counts = mod.route topk %scores real %mask {capacity = "0.125"}
+        : (tensor<?x?xf32>, tensor<?x?xi1>) -> (tensor<?x?xi64>, tensor<?xi64>)
     ```
   }];
-  let arguments = (ins Mod_Selection:$select, NN_F32s:$scores,
-                       Optional<NN_Bools>:$real, Optional<NN_I64s>:$earlier,
-                       Optional<NN_F32s>:$logits, Optional<NN_F32s>:$controls,
+  let arguments = (ins Mod_Selection:$select, Mod_F32s:$scores,
+                       Optional<Mod_Bools>:$real, Optional<Mod_I64s>:$earlier,
+                       Optional<Mod_F32s>:$logits, Optional<Mod_F32s>:$controls,
                        StrAttr:$capacity, NN_Int:$keep_first, NN_Int:$block,
                        DefaultValuedAttr<NN_Int, "0">:$keep_last,
                        DefaultValuedAttr<Mod_RoutedUnit,
                                          "::mod::RoutedUnit::Block">:$unit,
                        DefaultValuedAttr<NN_Int, "0">:$expert,
                        DefaultValuedAttr<NN_Int, "0">:$window);
-  let results = (outs NN_I64s:$rows, NN_I64s:$counts);
+  let results = (outs Mod_I64s:$rows, Mod_I64s:$counts);
   let assemblyFormat = [{
     $select $scores (`real` $real^)? (`earlier` $earlier^)?
-    (`logits` $logits^)? (`controls` $controls^)? (`unit` $unit^)? attr-dict `:`
+    (`logits` $logits^)? (`controls` $controls^)? (`unit` $unit^)? attr-dict
+    `` custom<Defaults>(ref($select), ref(attr-dict)) `:`
     functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
+    // These are for the routes of a model, whose dimensions are named.
+
     /// The symbol K.
     Dim getSlots();
     /// How many of `n` real tokens top-k selects.
@@ -92,12 +110,18 @@ def Mod_GatherOp : Mod_Op<"gather"> {
     `result[b, k, ...] = source[b, rows[b, k], ...]`. A source with one sequence,
     such as a table of positions, serves them all.
 
-    - (C1) `rows` is the B x K result of a `mod.route` of S tokens.
+    - (C1) `rows` is B x K. If it is named, a `mod.route` of S tokens gives it.
     - (C2) `source` is B x S x ... or 1 x S x ....
     - (C3) `result` is B x K x ..., with the source's other axes and elements.
+    - (C4) Builtin integers are signless.
+
+    ```mlir
+    %taken = mod.gather %x[%rows]
+        : (tensor<?x?x8xf32>, tensor<?x?xi64>) -> tensor<?x?x8xf32>
+    ```
   }];
-  let arguments = (ins NN_Tensor:$source, NN_I64s:$rows);
-  let results = (outs NN_Tensor:$result);
+  let arguments = (ins Mod_Tensor:$source, Mod_I64s:$rows);
+  let results = (outs Mod_Tensor:$result);
   let builders = [OpBuilder<(ins "::mlir::Value":$source, "::mlir::Value":$rows)>];
   let assemblyFormat = [{
     $source `[` $rows `]` attr-dict `:` functional-type(operands, results)
@@ -105,6 +129,7 @@ def Mod_GatherOp : Mod_Op<"gather"> {
   let hasFolder = 0;
   let hasCanonicalizeMethod = 1;
   let extraClassDeclaration = [{
+    /// Null only for builtin rows that come from elsewhere.
     RouteOp getRoute();
   }];
 }
@@ -113,17 +138,22 @@ def Mod_ScatterAddOp : Mod_Op<"scatter_add"> {
   let summary = "Adds gated updates to the routed tokens";
   let description = [{
     `result` is `base`, but for `result[b, rows[b, k], ...] += gates[b, k] *
-    updates[b, k, ...]` at every k below the route's count. Rows are distinct,
-    so this is deterministic and needs no atomics. Without `gates`, each is 1.
+    updates[b, k, ...]` at every slot k in use. A route's rows are distinct, so
+    this is deterministic and needs no atomics. Without `gates`, each is 1.
 
-    - (C1) `rows` is the B x K result of a `mod.route` of S tokens.
+    - (C1) `rows` is B x K. If it is named, a `mod.route` of S tokens gives it.
     - (C2) `base` and `result` are B x S x ..., of one type.
     - (C3) `updates` is B x K x ..., with the base's other axes and elements.
     - (C4) `gates` is B x K.
+
+    ```mlir
+    %y = mod.scatter_add %updates into %x[%rows]
+        : (tensor<?x?x8xf32>, tensor<?x?x8xf32>, tensor<?x?xi64>) -> tensor<?x?x8xf32>
+    ```
   }];
-  let arguments = (ins NN_Floats:$updates, NN_Floats:$base, NN_I64s:$rows,
-                       Optional<NN_F32s>:$gates);
-  let results = (outs NN_Floats:$result);
+  let arguments = (ins Mod_Floats:$updates, Mod_Floats:$base, Mod_I64s:$rows,
+                       Optional<Mod_F32s>:$gates);
+  let results = (outs Mod_Floats:$result);
   let builders = [
     OpBuilder<(ins "::mlir::Value":$updates, "::mlir::Value":$base,
                    "::mlir::Value":$rows, CArg<"::mlir::Value", "{}">:$gates), [{
@@ -134,6 +164,7 @@ def Mod_ScatterAddOp : Mod_Op<"scatter_add"> {
     functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
+    /// Null only for builtin rows that come from elsewhere.
     RouteOp getRoute();
   }];
 }

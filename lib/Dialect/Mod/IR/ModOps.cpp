@@ -3,12 +3,30 @@
 #include "mod/Dialect/Mod/ModOps.h"
 
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "mlir/IR/Matchers.h"
 #include "mod/Dialect/NN/Builder.h"
 
 using namespace mod;
 using namespace mod::nn;
 using mlir::LogicalResult;
 using mlir::Value;
+
+/// Fills in the attributes that a route leaves out. They are not default-valued
+/// in ODS, since that would change their encoding in stored bytecode.
+static mlir::ParseResult parseDefaults(mlir::OpAsmParser &parser,
+                                       SelectionAttr select,
+                                       mlir::NamedAttrList &attributes) {
+  mlir::Builder &builder = parser.getBuilder();
+  for (StringRef name : {"block", "keep_first"})
+    if (!attributes.get(name))
+      attributes.append(name, builder.getI64IntegerAttr(0));
+  if (select.getValue() != Selection::TopK && !attributes.get("capacity"))
+    attributes.append("capacity", builder.getStringAttr("1"));
+  return mlir::success();
+}
+
+static void printDefaults(mlir::OpAsmPrinter &, mlir::Operation *,
+                          SelectionAttr, mlir::DictionaryAttr) {}
 
 #include "mod/Dialect/Mod/ModDialect.cpp.inc"
 #include "mod/Dialect/Mod/ModEnums.cpp.inc"
@@ -39,13 +57,52 @@ ModDialect::verifyOperationAttribute(mlir::Operation *op,
   return mlir::success();
 }
 
+//===----------------------------------------------------------------------===//
+// Builtin and named tensors
+//===----------------------------------------------------------------------===//
+
+/// Whether `size` is the `?` of a builtin tensor, which agrees with any size.
+static bool isUnknown(const Dim &size) {
+  return size == mlir::ShapedType::kDynamic;
+}
+
+static std::string printShape(ArrayRef<Dim> shape) {
+  auto sizes = llvm::map_to_vector(shape, [](const Dim &size) {
+    return isUnknown(size) ? std::string("?") : size.str();
+  });
+  return toText("[", llvm::join(sizes, ", "), "]");
+}
+
+static bool agree(ArrayRef<Dim> a, ArrayRef<Dim> b) {
+  return llvm::equal(a, b, [](const Dim &x, const Dim &y) {
+    return x == y || isUnknown(x) || isUnknown(y);
+  });
+}
+
+static bool isNamed(Value tensor) {
+  return bool(
+      llvm::cast<mlir::RankedTensorType>(tensor.getType()).getEncoding());
+}
+
+/// Checks that the tensors of `op` are of the kind that its `rows` are.
+static LogicalResult verifyKind(mlir::Operation *op, Value rows) {
+  for (Value tensor : llvm::concat<Value>(mlir::ValueRange(op->getOperands()),
+                                          mlir::ValueRange(op->getResults())))
+    if (isNamed(rows) ? !hasNamedDims(tensor.getType()) : isNamed(tensor))
+      return op->emitOpError("expected ")
+             << (isNamed(rows) ? "named dimensions" : "builtin tensors")
+             << ", as the rows are " << rows.getType() << ", got "
+             << tensor.getType();
+  return mlir::success();
+}
+
 static LogicalResult verifyShape(mlir::Operation *op, Value value,
                                  ArrayRef<Dim> expected, StringRef name) {
-  if (!value || ArrayRef(getShape(value)) == expected)
+  if (!value || agree(getShape(value), expected))
     return mlir::success();
   return op->emitOpError("expected ")
-         << name << " of shape " << toString(expected) << ", got "
-         << toString(getShape(value));
+         << name << " of shape " << printShape(expected) << ", got "
+         << printShape(getShape(value));
 }
 
 /// The shape of `tokens`, with its first two axes replaced by `leading`.
@@ -56,11 +113,39 @@ static Shape withLeading(Value tokens, Shape leading) {
   return leading;
 }
 
-static LogicalResult verifyRows(mlir::Operation *op, Value rows) {
+/// Checks the rows that `op` takes, and gives the B x S that they lie in.
+static mlir::FailureOr<Shape> verifyRows(mlir::Operation *op, Value rows) {
+  if (failed(verifyKind(op, rows)))
+    return mlir::failure();
   auto route = rows.getDefiningOp<RouteOp>();
-  if (!route || route.getRows() != rows)
+  bool isRouted = route && route.getRows() == rows;
+  if (!isRouted && isNamed(rows))
     return op->emitOpError("expected the rows of a mod.route");
-  return mlir::success();
+  if (getRank(rows) != 2)
+    return op->emitOpError("expected rows of rank 2, got ")
+           << printShape(getShape(rows));
+  return isRouted ? getShape(route.getScores())
+                  : Shape{getDim(rows, 0), mlir::ShapedType::kDynamic};
+}
+
+/// Checks that `slots` could be gathered from `tokens`.
+static LogicalResult verifyGathered(mlir::Operation *op, Value slots,
+                                    Value tokens, Value rows, StringRef name) {
+  if (getElement(slots) != getElement(tokens))
+    return op->emitOpError("expected ") << name << " of " << getElement(tokens)
+                                        << ", got " << getElement(slots);
+  return verifyShape(op, slots, withLeading(tokens, getShape(rows)), name);
+}
+
+/// Whether a constant of any dialect fills `tensor` with zeros, or with ones.
+static bool isAllZeros(Value tensor) {
+  return getSplat(tensor) == 0 || matchPattern(tensor, mlir::m_Zero()) ||
+         matchPattern(tensor, mlir::m_AnyZeroFloat());
+}
+
+static bool isAllOnes(Value tensor) {
+  return getSplat(tensor) == 1 || matchPattern(tensor, mlir::m_One()) ||
+         matchPattern(tensor, mlir::m_OneFloat());
 }
 
 //===----------------------------------------------------------------------===//
@@ -182,14 +267,33 @@ ScatterAddOp RouteOp::getScatter() {
   return first;
 }
 
+/// Checks that the static K of builtin rows suffices for any scores.
+static LogicalResult verifyRoom(RouteOp op) {
+  if (isNamed(op.getRows()) || isUnknown(op.getSlots()))
+    return mlir::success();
+  if (isUnknown(getDim(op.getScores(), 1)))
+    return op.emitOpError("expected ? slots for ? tokens, got ")
+           << op.getSlots().str();
+  return diagnose(op.getLoc(), [&] {
+    require(op.getBound().isAtMost(op.getSlots()), "expected at least ",
+            op.getBound(), " slots, or ?, got ", op.getSlots());
+  });
+}
+
 LogicalResult RouteOp::verify() {
+  if (failed(verifyKind(*this, getRows())))
+    return mlir::failure();
   Shape shape = getShape(getScores()), rows = getShape(getRows());
   if (shape.size() != 2) // C1
-    return emitOpError("expected scores of rank 2, got ") << toString(shape);
+    return emitOpError("expected scores of rank 2, got ") << printShape(shape);
   const Atom *slots = rows.size() == 2 ? rows[1].getSymbol() : nullptr;
-  if (!slots || rows[0] != shape[0] || product(shape).uses(slots)) // C2
+  if (isNamed(getRows()) &&
+      (!slots || rows[0] != shape[0] || product(shape).uses(slots))) // C2
     return emitOpError("expected rows of shape [")
            << shape[0].str() << ", a new symbol], got " << toString(rows);
+  if (failed(verifyShape(*this, getRows(),
+                         {shape[0], mlir::ShapedType::kDynamic}, "rows"))) // C2
+    return mlir::failure();
   if (failed(verifyShape(*this, getReal(), shape, "real")) ||          // C1
       failed(verifyShape(*this, getLogits(), shape, "logits")) ||      // C1
       failed(verifyShape(*this, getEarlier(), shape[0], "earlier")) || // C3
@@ -206,16 +310,18 @@ LogicalResult RouteOp::verify() {
              << name << " in [0, 2^31), got " << number;
   if (getSelect() == Selection::Predictor && !getLogits()) // C6
     return emitOpError("expected the logits of a predictor");
-  return diagnose(getLoc(), [&] { Capacity::parse(getCapacity()); }); // C4
+  if (failed(diagnose(getLoc(), [&] { Capacity::parse(getCapacity()); }))) // C4
+    return mlir::failure();
+  return verifyRoom(*this); // C2
 }
 
 /// A mask that is true everywhere says nothing, and nor does an empty cache.
 LogicalResult RouteOp::fold(FoldAdaptor,
                             llvm::SmallVectorImpl<mlir::OpFoldResult> &) {
   unsigned before = getNumOperands();
-  if (getReal() && getSplat(getReal()) == 1)
+  if (getReal() && isAllOnes(getReal()))
     getRealMutable().clear();
-  if (getEarlier() && getSplat(getEarlier()) == 0)
+  if (getEarlier() && isAllZeros(getEarlier()))
     getEarlierMutable().clear();
   return mlir::success(getNumOperands() != before);
 }
@@ -224,30 +330,35 @@ LogicalResult RouteOp::fold(FoldAdaptor,
 // GatherOp
 //===----------------------------------------------------------------------===//
 
-static mlir::Type getGatheredType(Value source, Value rows) {
-  return getTensorType(withLeading(source, getShape(rows)), getElement(source));
-}
-
 void GatherOp::build(mlir::OpBuilder &builder, mlir::OperationState &state,
                      Value source, Value rows) {
-  build(builder, state, getGatheredType(source, rows), source, rows);
+  Shape shape = withLeading(source, getShape(rows));
+  auto getSize = [](const Dim &size) { return *size.getConstant(); };
+  mlir::Type type =
+      isNamed(rows) || isNamed(source)
+          ? getTensorType(shape, getElement(source))
+          : mlir::RankedTensorType::get(llvm::map_to_vector(shape, getSize),
+                                        getElement(source));
+  build(builder, state, type, source, rows);
 }
 
 RouteOp GatherOp::getRoute() { return getRows().getDefiningOp<RouteOp>(); }
 
 LogicalResult GatherOp::verify() {
-  if (failed(verifyRows(*this, getRows()))) // C1
+  mlir::FailureOr<Shape> tokens = verifyRows(*this, getRows()); // C1
+  if (failed(tokens))
     return mlir::failure();
-  Shape tokens = getShape(getRoute().getScores());
   if (getRank(getSource()) > 0 && getDim(getSource(), 0) == 1)
-    tokens[0] = 1;
-  if (failed(verifyShape(*this, getSource(), withLeading(getSource(), tokens),
+    tokens->front() = 1;
+  if (failed(verifyShape(*this, getSource(), withLeading(getSource(), *tokens),
                          "a source"))) // C2
     return mlir::failure();
-  mlir::Type expected = getGatheredType(getSource(), getRows());
-  if (getType() != expected) // C3
-    return emitOpError("expected result ") << expected << ", got " << getType();
-  return mlir::success();
+  mlir::Type element = getElement(getSource());
+  if (!isNamed(getRows()) && element.isInteger() &&
+      !element.isSignlessInteger()) // C4
+    return emitOpError("expected signless integers, got ") << element;
+  return verifyGathered(*this, getResult(), getSource(), getRows(),
+                        "a result"); // C3
 }
 
 /// gather(scatter_add(updates, base, rows), rows) -> gather(base, rows) +
@@ -257,6 +368,8 @@ LogicalResult GatherOp::canonicalize(GatherOp op,
   auto scatter = op.getSource().getDefiningOp<ScatterAddOp>();
   if (!scatter || scatter.getRows() != op.getRows())
     return rewriter.notifyMatchFailure(op, "not the rows just scattered");
+  if (!isNamed(op.getRows()))
+    return rewriter.notifyMatchFailure(op, "unused slots must gather zeros");
   if (scatter.getGates())
     return rewriter.notifyMatchFailure(
         op, "gating again would cost more than it saves");
@@ -274,26 +387,26 @@ LogicalResult GatherOp::canonicalize(GatherOp op,
 RouteOp ScatterAddOp::getRoute() { return getRows().getDefiningOp<RouteOp>(); }
 
 LogicalResult ScatterAddOp::verify() {
-  if (failed(verifyRows(*this, getRows()))) // C1
+  mlir::FailureOr<Shape> tokens = verifyRows(*this, getRows()); // C1
+  if (failed(tokens))
     return mlir::failure();
-  Shape base = withLeading(getBase(), getShape(getRoute().getScores()));
+  Shape base = withLeading(getBase(), *tokens);
   if (failed(verifyShape(*this, getBase(), base, "a base"))) // C2
     return mlir::failure();
   if (getType() != getBase().getType()) // C2
     return emitOpError("expected result ")
            << getBase().getType() << ", got " << getType();
-  mlir::Type updates = getGatheredType(getBase(), getRows());
-  if (getUpdates().getType() != updates) // C3
-    return emitOpError("expected updates ")
-           << updates << ", got " << getUpdates().getType();
+  if (failed(verifyGathered(*this, getUpdates(), getBase(), getRows(),
+                            "updates"))) // C3
+    return mlir::failure();
   return verifyShape(*this, getGates(), getShape(getRows()), "gates"); // C4
 }
 
 /// Gates of 1 go, and so do ungated updates of 0.
 mlir::OpFoldResult ScatterAddOp::fold(FoldAdaptor) {
   if (!getGates())
-    return getSplat(getUpdates()) == 0 ? getBase() : Value();
-  if (getSplat(getGates()) != 1)
+    return isAllZeros(getUpdates()) ? getBase() : Value();
+  if (!isAllOnes(getGates()))
     return {};
   getGatesMutable().clear();
   return getResult();

@@ -11,25 +11,41 @@ using namespace mlir;
 using namespace mod;
 using namespace mod::nn;
 
+static constexpr const char *remedy =
+    ". This pass needs a whole nn model; routing among other dialects is "
+    "lowered by --convert-mod-to-linalg";
+
+static void checkModelOp(Operation &op) {
+  StringRef dialect = op.getName().getDialectNamespace();
+  require(dialect == "nn" || dialect == "mod",
+          "expected only nn and mod ops, got '", op.getName(), "'", remedy);
+  auto isNamed = [](Type type) {
+    return bool(cast<RankedTensorType>(type).getEncoding());
+  };
+  require(dialect == "nn" || llvm::any_of(op.getOperandTypes(), isNamed) ||
+              llvm::any_of(op.getResultTypes(), isNamed),
+          "expected the slots of '", op.getName(),
+          "' to be a symbol in #nn.dims, got builtin rows", remedy);
+}
+
 func::FuncOp nn::getModel(ModuleOp module) {
   SmallVector<func::FuncOp> found;
   for (auto function : module.getOps<func::FuncOp>())
     if (function.isPublic())
       found.push_back(function);
   require(found.size() == 1, "expected one public function, found ",
-          found.size());
+          found.size(), found.empty() ? "" : remedy);
   func::FuncOp model = found[0];
-  require(model.getBody().hasOneBlock(), "expected a function of one block");
+  require(model.getBody().hasOneBlock(), "expected a function of one block",
+          remedy);
   for (Type type : llvm::concat<const Type>(model.getArgumentTypes(),
                                             model.getResultTypes()))
     require(hasNamedDims(type),
             "expected inputs and outputs to be tensors "
             "with named dimensions, got ",
-            type);
+            type, remedy);
   for (Operation &op : model.front().without_terminator())
-    require(
-        llvm::is_contained({"nn", "mod"}, op.getName().getDialectNamespace()),
-        "expected only nn and mod ops, got '", op.getName(), "'");
+    checkModelOp(op);
   return model;
 }
 
