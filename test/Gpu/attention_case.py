@@ -64,7 +64,7 @@ class Attention:
         path.write_text(MODEL.format(self.key_size, self.value_size, self.groups, factors, attributes))
         return path
 
-    def draw(self, queries, keys, precision):
+    def draw(self, queries, keys, precision, is_masked=True):
         """The inputs of two sequences, and the outputs to expect."""
         random = np.random.default_rng(queries)
         q, g = (random.standard_normal((2, queries, 4, size), "f4") for size in (self.key_size, self.value_size))
@@ -73,6 +73,7 @@ class Attention:
         # One sequence has hidden, visible and mixed tiles. The other has a query and tiles that see nothing.
         mask = np.stack([np.tri(queries, keys, 1, dtype=bool), random.random((queries, keys)) < 0.5])[:, None]
         mask[1, 0, 0] = mask[1, 0, 64:128] = mask[1, 0, :, 64:128] = False
+        mask |= not is_masked
         rounded = (round_to(-x, precision) for x in (q, k, v, g))
         deltas, *outputs = attend(
             *rounded, mask, factors if self.drops else 1, self.key_size**-0.5, self.cap, precision

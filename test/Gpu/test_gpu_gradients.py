@@ -35,6 +35,13 @@ def test_gradients_of_a_matmul(precision, depth, columns, tmp_path):
         library.check({"x": x, "y.grad": g}, {name: e.astype("f4") for name, e in expected.items()}, tilings=TILINGS)
 
 
+def test_a_weights_gradient_is_accurate_over_many_tokens(tmp_path):
+    text = "main (float[B, S, 33] x) => (y) { y = MatMul(x, w) }"
+    library = Library(differentiate(write_text_model(tmp_path / "m.onnx", text, weights={"w": draw(33, 20)})))
+    x, g = draw(1, 3072, 33), draw(1, 3072, 20)
+    library.check({"x": x, "y.grad": g}, {"w.grad": (x[0].T.astype("f8") @ g[0]).astype("f4")})
+
+
 @pytest.mark.parametrize(("precision", "depth"), [("f32", "K"), ("f16", "K"), ("bf16", 200)])
 def test_matmul_of_a_transposed_input(precision, depth, tmp_path):
     text = f"""main (float[B, M, {depth}] a, float[N, {depth}] b) => (y) {{
@@ -64,6 +71,14 @@ def test_attention_and_its_gradients(precision, key_size, value_size, groups, dr
     library = Library(case.write(tmp_path / "attention.mlir"), precision)
     for queries, keys in [(1, 2), (7, 65), (133, 131)]:
         library.check(*case.draw(queries, keys, precision), TOLERANCE + ROUNDING[precision])
+
+
+def test_attention_and_its_gradients_are_accurate_over_many_tokens(tmp_path):
+    case = Attention(8, 8, groups=1)
+    library = Library(case.write(tmp_path / "attention.mlir"))
+    # The four heads of 1,024 queries all add to the gradient of one key.
+    for queries, keys in [(9, 4096), (1024, 9)]:
+        library.check(*case.draw(queries, keys, "f32", is_masked=False))
 
 
 def make_feed(config, lengths, left=False):

@@ -26,6 +26,13 @@ def test_matmul_of_weights(precision, depth, columns, tmp_path):
         library.check({"x": x}, {"y": expected.astype("f4")}, tilings=TILINGS)
 
 
+def test_f32_is_accurate_at_the_depth_of_an_mlp(tmp_path):
+    # Tensor cores truncate, so a sum that stayed in them would drift.
+    x, w = draw(33, 3072), draw(3072, 70)
+    library = compile_text(tmp_path, "main (float[M, 3072] x) => (y) { y = MatMul(x, w) }", weights={"w": w})
+    library.check({"x": x}, {"y": (x.astype("f8") @ w).astype("f4")}, tilings=TILINGS)
+
+
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
 @pytest.mark.parametrize("sizes", [("K", "N"), (72, 136)])
 def test_matmul_of_activations(precision, sizes, tmp_path):

@@ -165,17 +165,25 @@ size_t Tile::find(int64_t row, int64_t column) const {
 
 void Tile::addProduct(ArrayRef<Fragment> left, const FragmentPair &right,
                       int64_t column) {
-  auto add = [&](Vals Fragment::*leftPart, Vals Fragment::*rightPart) {
+  auto add = [&](Tile &sums, int64_t first, Vals Fragment::*leftPart,
+                 Vals Fragment::*rightPart) {
     for (int64_t i = 0; i < std::ssize(left); ++i)
       for (int64_t j : {0, 1})
         ::multiplyAdd(*b, left[i].*leftPart, right[j].*rightPart,
-                      {&values[find(i * mmaRows, column + j * mmaColumns)], 4});
+                      {&sums[{i * mmaRows, first + j * mmaColumns}], 4});
   };
-  if (b->precision == Precision::F32) {
-    add(&Fragment::residue, &Fragment::registers);
-    add(&Fragment::registers, &Fragment::residue);
-  }
-  add(&Fragment::registers, &Fragment::registers);
+  if (b->precision != Precision::F32)
+    return add(*this, column, &Fragment::registers, &Fragment::registers);
+  // Tensor cores round toward zero, which over a depth of thousands would cost
+  // a sum two digits. So they sum only this step.
+  Tile step(*b, std::ssize(left) * mmaRows, 2 * mmaColumns);
+  add(step, 0, &Fragment::residue, &Fragment::registers);
+  add(step, 0, &Fragment::registers, &Fragment::residue);
+  add(step, 0, &Fragment::registers, &Fragment::registers);
+  step.forEach([&](Offset offset, Val &term) {
+    Val &sum = (*this)[{offset.rows, column + offset.columns}];
+    sum = sum + term;
+  });
 }
 
 Fragment Tile::asLeft(int64_t column) const {

@@ -51,6 +51,14 @@ struct S8Input {
 
 using Product = float[16][8];
 
+/// Tensor cores round their sums toward zero, so errors add up with the depth.
+inline float addTruncating(float a, float b) {
+  // Knuth's TwoSum. The error is NaN unless the sum is finite.
+  float sum = a + b, part = sum - a, error = (a - (sum - part)) + (b - part);
+  bool isTooLarge = (sum > 0 ? -error : error) > 0;
+  return asFloat(std::bit_cast<uint32_t>(sum) - isTooLarge);
+}
+
 /// Adds the product to the accumulator at `c`, and writes the result to `d`.
 inline void accumulate(Warp &warp, Type type, const Product &product,
                        const RowId *d, const RowId *c) {
@@ -63,8 +71,12 @@ inline void accumulate(Warp &warp, Type type, const Product &product,
   for (unsigned i = 0; i < count; ++i) {
     const Row &old = warp[c[i]];
     if (type.is(Format::F32)) {
+      float terms[warpSize];
       for (unsigned lane = 0; lane < warpSize; ++lane)
-        results[i][lane] = fromFloat(asFloat(old[lane]) + at(i, lane));
+        terms[lane] = at(i, lane);
+      for (unsigned lane = 0; lane < warpSize; ++lane)
+        results[i][lane] =
+            fromFloat(addTruncating(asFloat(old[lane]), terms[lane]));
     } else if (type.is(Format::F16)) {
       for (unsigned lane = 0; lane < warpSize; ++lane)
         results[i][lane] =

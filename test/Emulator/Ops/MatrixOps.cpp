@@ -202,10 +202,11 @@ static void runFragmentProduct(Warp &warp, const Instruction &in,
   Row results[8];
   for (unsigned i = 0; i < 8; ++i) {
     for (unsigned lane = 0; lane < warpSize; ++lane) {
-      float sum = asFloat(warp[in.rows[16 + i]][lane]);
+      float sum = 0;
       for (unsigned k = 0; k < 16; ++k)
         sum += input(8, lane / 2, k) * input(12, k, lane % 2 * 8 + i);
-      results[i][lane] = fromFloat(sum);
+      results[i][lane] =
+          fromFloat(addTruncating(asFloat(warp[in.rows[16 + i]][lane]), sum));
     }
   }
   for (unsigned i = 0; i < 8; ++i)

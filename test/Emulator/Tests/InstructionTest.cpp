@@ -239,6 +239,18 @@ TEST_F(Instruction, MatrixProducts) {
       "mov.b32 %r1, 0x3C003C00;" + mma +
           "m16n8k8.f16.f16.f16.f16 {%r4, %r0}, {0, %r1}, {%r1}, {%r1, %r1};",
       [](uint32_t) { return 0x48804880; });
+
+  // 8 * 1 * 0.875 is added to 2^26, -2^26, -2^27 and infinity.
+  for (auto [before, after] : {std::pair{0x4C800000U, 0x4C800000U},
+                               {0xCC800000U, 0xCC7FFFFEU},
+                               {0xCD000000U, 0xCCFFFFFFU},
+                               {0x7F800000U, 0x7F800000U}})
+    expectLanes(
+        "mov.b32 %r1, 0x3F800000; mov.b32 %r2, 0x3F600000; mov.b32 %r3, " +
+            std::to_string(before) + ";" + mma +
+            "m16n8k8.f32.tf32.tf32.f32 {%r4, %r5, %r6, %r0}, {%r1, %r1, %r1, "
+            "%r1}, {%r2, %r2}, {%r3, %r3, %r3, %r3};",
+        [=](uint32_t) { return after; });
 }
 
 } // namespace

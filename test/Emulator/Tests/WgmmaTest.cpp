@@ -203,6 +203,23 @@ std::string product(const std::string &a = "%d0",
          a + ", %d0, 0, 1, 1;";
 }
 
+TEST_F(Wgmma, SumsAreTruncated) {
+  // 2^26 + 8 * 1 * 0.875 lies between 2^26 and 2^26 + 8.
+  ASSERT_TRUE(passes(run(
+      describe +
+          "mov.b32 %r9, 0x3F600000; st.shared.v4.b32 [%r8], {%r9, %r9, %r9, "
+          "%r9};" +
+          proxy + sync +
+          "mov.b32 %r4, 0x3F800000; mov.b32 %r0, 0x4C800000; "
+          "wgmma.fence.sync.aligned;"
+          "wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {%r0, %r1, %r2, "
+          "%r3}, {%r4, %r4, %r4, %r4}, %d0, 1, 1, 1;"
+          "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" +
+          use,
+      warpgroup)));
+  EXPECT_EQ(output(1)[0], 0x4C800000U);
+}
+
 TEST_F(Wgmma, AccumulatorsNeedAWait) {
   auto then = [&](const std::string &rest) {
     return run(ready + fence + product() + rest, warpgroup);
