@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 import timing
-from device import primary_context
 
 import mod_mlir
+from mod_mlir._cuda import primary_context
 
 HERE = Path(__file__).resolve().parent
 SKIPPED = 77

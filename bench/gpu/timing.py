@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from device import DeviceRun, primary_context
+from device import DeviceRun
 from numpy.typing import NDArray
 
 import mod_mlir
+from mod_mlir._cuda import primary_context
 
 WIDTH, FORMS = 768, ("dense", "routed")
 TILINGS = {"": "chosen", "0": "128", "1": "64", "2": "32"}
@@ -52,8 +53,8 @@ def time_ours(plan: Plan, form: str, x: NDArray[Any]) -> None:
         os.environ["MOD_GPU_TILES"] = tiling
         with primary_context():
             model = mod_mlir.load(plan.models / form / "model.so")
-            run = DeviceRun(model, {"x": x}, {"y": x})
-            plan.time(f"mod-mlir, tiles {label}", form, x.shape[1], run.finish)
+            run = DeviceRun(model, {"x": x})
+            plan.time(f"mod-mlir, tiles {label}", form, x.shape[1], lambda run=run: (run.queue(), run.synchronize()))  # type: ignore[misc]
             for launch in model.profile(x=x):
                 kernels.setdefault(launch.kernel, Counter())[label] += round(1e6 * launch.seconds)
     print("  microseconds, by tiles", *(f"{label:>10}" for label in TILINGS.values()))

@@ -4,6 +4,7 @@
 
 #include "Failure.h"
 
+#include <cstdlib>
 #include <dlfcn.h>
 
 using namespace mod::runtime;
@@ -39,14 +40,29 @@ static std::string getErrorName(int result) {
   return name ? name : "error " + std::to_string(result);
 }
 
-void cuda::check(int result, const char *call) {
+bool cuda::isFault(int result) {
+  return result == CUDA_ERROR_ILLEGAL_ADDRESS ||
+         result == CUDA_ERROR_LAUNCH_TIMEOUT ||
+         (CUDA_ERROR_HARDWARE_STACK_ERROR <= result &&
+          result <= CUDA_ERROR_LAUNCH_FAILED);
+}
+
+bool cuda::areLaunchesBlocking() {
+  const char *setting = std::getenv("CUDA_LAUNCH_BLOCKING");
+  return setting && std::string_view(setting) == "1";
+}
+
+void cuda::check(int result, std::string_view what, std::string_view log) {
+  if (isFault(result) && !areLaunchesBlocking())
+    log = "set CUDA_LAUNCH_BLOCKING=1 to learn which kernel";
   if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
     fail(MOD_UNSUPPORTED_DEVICE,
          "NVIDIA's driver is too old: the library needs one for CUDA 12.0");
   if (result != CUDA_SUCCESS)
     fail(result == CUDA_ERROR_OUT_OF_MEMORY ? MOD_OUT_OF_MEMORY
                                             : MOD_DEVICE_ERROR,
-         call, " failed with ", getErrorName(result));
+         what, " failed with ", getErrorName(result), log.empty() ? "" : ": ",
+         log);
 }
 
 Context::Context() {

@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string_view>
 
 // NOLINTBEGIN(readability-identifier-naming, performance-enum-size)
 struct CUctx_st;
@@ -27,21 +28,34 @@ enum : int {
   CUDA_ERROR_OUT_OF_MEMORY = 2,
   CUDA_ERROR_NO_BINARY_FOR_GPU = 209,
   CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222,
+  CUDA_ERROR_ILLEGAL_ADDRESS = 700,
+  CUDA_ERROR_LAUNCH_TIMEOUT = 702,
+  CUDA_ERROR_HARDWARE_STACK_ERROR = 714,
+  CUDA_ERROR_LAUNCH_FAILED = 719,
   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
   CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+  CU_JIT_ERROR_LOG_BUFFER = 5,
+  CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6,
   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+  CU_EVENT_DISABLE_TIMING = 2,
   CU_STREAM_NON_BLOCKING = 1,
   CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+  CU_STREAM_CAPTURE_MODE_RELAXED = 2,
   CU_STREAM_CAPTURE_STATUS_NONE = 0,
 };
 // NOLINTEND(readability-identifier-naming, performance-enum-size)
 
 using Address = unsigned long long;
 
-/// Throws unless `result` is success.
-void check(int result, const char *call);
+/// Throws unless `result` is success. `what` names the action, and `log` is
+/// what else the driver said.
+void check(int result, std::string_view what, std::string_view log = "");
+/// Whether a kernel went wrong as it ran. Any later call may report that.
+bool isFault(int result);
+/// Whether CUDA_LAUNCH_BLOCKING asks to wait for each launch.
+bool areLaunchesBlocking();
 
 void *findSymbol(const char *name);
 
@@ -75,7 +89,7 @@ struct Driver {
   Call<int *> getCurrentDevice{"cuCtxGetDevice"};
   Call<> synchronizeContext{"cuCtxSynchronize"};
 
-  Call<CUmod_st **, const void *> loadModule{"cuModuleLoadData"};
+  Call<CUmod_st **, const void *, unsigned, int *, void **> loadModule{"cuModuleLoadDataEx"};
   Call<CUmod_st *> unloadModule{"cuModuleUnload"};
   Call<CUfunc_st **, CUmod_st *, const char *> getFunction{"cuModuleGetFunction"};
   Call<CUfunc_st *, int, int> setFunctionAttribute{"cuFuncSetAttribute"};
@@ -101,6 +115,7 @@ struct Driver {
   Call<CUstream_st *, int> beginCapture{"cuStreamBeginCapture_v2"};
   Call<CUstream_st *, CUgraph_st **> endCapture{"cuStreamEndCapture"};
   Call<CUstream_st *, int *> getCaptureStatus{"cuStreamIsCapturing"};
+  Call<int *> exchangeCaptureMode{"cuThreadExchangeStreamCaptureMode"};
   Call<CUgraphExec_st **, CUgraph_st *, unsigned long long> instantiateGraph{"cuGraphInstantiateWithFlags"};
   Call<CUgraphExec_st *, CUstream_st *> launchGraph{"cuGraphLaunch"};
   Call<CUgraph_st *> destroyGraph{"cuGraphDestroy"};
@@ -138,6 +153,18 @@ private:
   const Driver &driver;
   /// If this is a failure, so is every call that needs the context.
   int result;
+};
+
+/// Lets the thread allocate while a stream is capturing.
+class RelaxedCapture {
+public:
+  RelaxedCapture() { driver.exchangeCaptureMode(&mode); }
+  RelaxedCapture(const RelaxedCapture &) = delete;
+  ~RelaxedCapture() { driver.exchangeCaptureMode.unchecked(&mode); }
+
+private:
+  const Driver &driver = getDriver();
+  int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 /// Destroys a handle in its context. There is nobody to report a failure to.

@@ -1,65 +1,33 @@
 """Arrays in a GPU's memory, with nothing but the CUDA driver."""
 
-import ctypes
-import functools
 import math
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from ctypes import byref, c_size_t, c_uint64, c_void_p
+from contextlib import suppress
+from ctypes import c_uint64
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _dlpack
+from . import _cuda, _dlpack
 from ._session import Shape
 from ._tools import Error
 
 
-@functools.cache
-def _load_driver() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise Error(f"a DeviceArray needs NVIDIA's driver: {error}") from None
-
-
-def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_load_driver(), function)(*arguments):
-        raise Error(f"{function} failed with CUDA status {status}")
-
-
-@contextmanager
-def _current(context: c_void_p) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", context)
-    try:
-        yield
-    finally:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
-
-
-@functools.cache
-def _retain_context(gpu: int) -> c_void_p:
-    """The primary context, for good: an array may outlive the model that made it."""
-    context = c_void_p()
-    _call("cuInit", 0)
-    _call("cuDevicePrimaryCtxRetain", byref(context), gpu)
-    return context
-
-
 class _Allocation:
+    """It holds the context, since an array may outlive the model that made it."""
+
     def __init__(self, size: int, gpu: int) -> None:
-        context, address = _retain_context(gpu), c_uint64()
-        with _current(context):
-            _call("cuMemAlloc_v2", byref(address), c_size_t(max(size, 1)))
-        self.address = address.value
-        weakref.finalize(self, self._free, context, address).atexit = False
+        with _cuda.primary_context(gpu):
+            self.address = _cuda.allocate(size)
+            _cuda.retain_context(gpu)
+        weakref.finalize(self, self._free, self.address, gpu).atexit = False
 
     @staticmethod
-    def _free(context: c_void_p, address: c_uint64) -> None:
-        with _current(context):
-            _call("cuMemFree_v2", address)
+    def _free(address: int, gpu: int) -> None:
+        with _cuda.primary_context(gpu), suppress(Error):  # After a fault, the memory goes with the context.
+            _cuda.call("cuMemFree_v2", c_uint64(address))
+        _cuda.release_context(gpu)
 
 
 class DeviceArray:
@@ -80,16 +48,14 @@ class DeviceArray:
     def from_numpy(cls, array: NDArray[Any], gpu: int = 0) -> Self:
         """A copy on the GPU."""
         array, copy = np.asarray(array, order="C"), cls.empty(array.shape, array.dtype, gpu)
-        with _current(_retain_context(gpu)):
-            _call("cuMemcpyHtoD_v2", c_uint64(copy.address), c_void_p(array.ctypes.data), c_size_t(array.nbytes))
+        with _cuda.primary_context(gpu):
+            _cuda.upload(copy.address, array)
         return copy
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""
-        array = np.empty(self.shape, self.dtype)
-        with _current(_retain_context(self.gpu)):
-            _call("cuMemcpyDtoH_v2", c_void_p(array.ctypes.data), c_uint64(self.address), c_size_t(array.nbytes))
-        return array
+        with _cuda.primary_context(self.gpu):
+            return _cuda.download(np.empty(self.shape, self.dtype), self.address)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _dlpack.CUDA, self.gpu
@@ -97,7 +63,7 @@ class DeviceArray:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> object:
-        """The run that wrote it has ended, so it is ready on any stream."""
+        """The run or the copy that wrote it has ended, so it is ready on any stream."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray can only be shared; its numpy() gives a copy")
         return _dlpack.lend(self._view, self.gpu)

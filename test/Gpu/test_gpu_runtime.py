@@ -1,26 +1,24 @@
 """The CUDA runtime: streams, graphs, device tensors and failures."""
 
-import ctypes
 import ctypes.util
 import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_void_p
 
 import numpy as np
 import pytest
-from device import MOD_DEVICE, DeviceRun, call, primary_context
+from device import DeviceRun
 from emulated import PTXAS, Library, read_counters
+from scenarios import FEED, SCENARIOS, assert_equal
 
 import mod_mlir
 from harness import EMULATOR, rewrite
-from mod_mlir._tools import find_tool
+from mod_mlir._cuda import call, primary_context
+from mod_mlir._tools import find_tool, run_tool
 from transformer import Config, make_inputs, write
 
 MOD_OUT_OF_MEMORY, MOD_UNSUPPORTED_DEVICE = 3, 4
-FEED, OTHER_FEED = make_inputs([20, 7]), make_inputs([11, 20], seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -53,14 +51,16 @@ def measure(action):
     return {name: number for name, number in added.items() if number}
 
 
-def assert_equal(got, expected):
-    np.testing.assert_array_equal(got["output"], expected["output"])
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(name, model):
+    SCENARIOS[name](model)
 
 
 def test_a_run_on_device_tensors_never_meets_the_host(model):
     expected = model(**FEED)
-    run = DeviceRun(model, FEED, expected)
+    run = DeviceRun(model, FEED)
     assert measure(run.queue) == {}
+    assert measure(run.queue) == measure(run.queue) == {"graph_launches": 1}
     assert_equal(run.read(), expected)
 
 
@@ -74,16 +74,6 @@ def test_a_run_on_host_tensors_waits_once_and_moves_no_weights(model):
     }
 
 
-def test_a_replayed_graph_follows_new_data(model):
-    expected = model(**OTHER_FEED)
-    run = DeviceRun(model, FEED, expected)
-    run.queue()
-    assert measure(run.queue) == {"graph_launches": 1}
-    run.write(OTHER_FEED)
-    assert measure(run.queue) == {"graph_launches": 1}
-    assert_equal(run.read(), expected)
-
-
 def test_graphs_survive_growth_and_eviction(model):
     expected = model(**FEED)
     for length in [*range(1, 20), 90]:
@@ -93,61 +83,6 @@ def test_graphs_survive_growth_and_eviction(model):
     assert measure(lambda: assert_equal(model(**FEED), expected))["graph_launches"] == 1
 
 
-def test_unaligned_device_tensors(model):
-    expected = model(**FEED)
-    run = DeviceRun(model, FEED, expected, offset=8)
-    run.queue()
-    assert_equal(run.read(), expected)
-
-
-def test_runs_go_to_the_callers_stream(model):
-    expected = model(**OTHER_FEED)
-    run, stream, graph, executable = DeviceRun(model, FEED, expected), c_void_p(), c_void_p(), c_void_p()
-    call("cuStreamCreate", byref(stream), 1)
-    run.set_stream(stream)
-    run.queue()
-    # Work that went anywhere else would not be in a graph of that stream.
-    call("cuStreamBeginCapture_v2", stream, 0)
-    run.queue()
-    call("cuStreamEndCapture", stream, byref(graph))
-    call("cuGraphInstantiateWithFlags", byref(executable), graph, ctypes.c_uint64(0))
-    run.write(OTHER_FEED)
-    call("cuGraphLaunch", executable, stream)
-    assert_equal(run.read(), expected)
-
-
-def test_any_thread_may_run_and_keeps_its_context(model):
-    def run():
-        output, context = model(**FEED), c_void_p()
-        call("cuCtxGetCurrent", byref(context))
-        return output, context.value
-
-    with ThreadPoolExecutor(1) as pool:
-        output, context = pool.submit(run).result()
-    assert context is None
-    assert_equal(output, model(**FEED))
-
-
-def test_a_bad_index_is_reported_once(model):
-    expected, bad = model(**FEED), FEED | {"input_ids": np.full_like(FEED["input_ids"], 12345)}
-    with pytest.raises(mod_mlir.Error, match="index 12345 in input 'input_ids' is out of range"):
-        model(**bad)
-    run = DeviceRun(model, bad, expected)
-    run.queue()
-    run.write(FEED)
-    run.queue()
-    with pytest.raises(mod_mlir.Error, match="index 12345 in input 'input_ids' is out of range"):
-        run.synchronize()
-    assert_equal(run.read(), expected)
-
-
-def test_host_memory_marked_as_the_devices_is_refused(model):
-    run = DeviceRun(model, FEED, model(**FEED))
-    run.inputs[0].data, run.inputs[0].memory = FEED["input_ids"].ctypes.data, MOD_DEVICE
-    with pytest.raises(mod_mlir.Error, match="'input_ids' is marked MOD_DEVICE, but is not in the memory of GPU 0"):
-        run.queue()
-
-
 def test_profiling_times_every_launch(model):
     launches = model.profile(**FEED)
     assert len(launches) > 9 and all(launch.seconds > 0 for launch in launches)
@@ -155,11 +90,65 @@ def test_profiling_times_every_launch(model):
 
 def test_a_session_outlives_running_out_of_memory(model, monkeypatch):
     expected, large = model(**FEED), make_inputs([1000] * 8)
-    run = DeviceRun(model, large, {"output": np.empty((8, 1000, Config().width), "f4")})
+    run = DeviceRun(model, large)
     monkeypatch.setenv("MOD_EMULATOR_MEMORY", str(4 << 20))
     assert model._api.mod_session_run(model._session, run.inputs, run.outputs) == MOD_OUT_OF_MEMORY
     assert b"bytes of workspace on the GPU" in model._api.mod_last_error()
     assert_equal(model(**FEED), expected)
+
+
+@pytest.fixture
+def edit(source, tmp_path, monkeypatch):
+    """Has later loads take PTX in which a string is replaced, and returns the first such line's number."""
+
+    def replace(old, new):
+        file = tmp_path / "edited.ptx"
+        run_tool("mod-compile", source, "--target=sm_80", "--precision=bf16", "--emit=ptx", "-o", file)
+        ptx = file.read_text()
+        file.write_text(ptx.replace(old, new))
+        monkeypatch.setenv("MOD_GPU_CODE", str(file))
+        return ptx.count("\n", 0, ptx.index(old)) + 1
+
+    return replace
+
+
+def test_edited_ptx_replaces_the_librarys(path, edit):
+    edit("ex2.approx", "lg2.approx")
+    assert np.isnan(mod_mlir.load(path)(**FEED)["output"]).any()
+
+
+def test_code_that_does_not_load_is_explained(path, edit, monkeypatch):
+    line = edit("ex2.approx", "ex3.approx")
+    with pytest.raises(mod_mlir.Error, match=f"edited.ptx failed with CUDA_ERROR_INVALID_PTX: .*PTX line {line}:"):
+        mod_mlir.load(path)
+    edit("select_", "choose_")
+    with pytest.raises(mod_mlir.Error, match=r"finding kernel select_\d+_v0 failed with CUDA_ERROR_NOT_FOUND"):
+        mod_mlir.load(path)
+    monkeypatch.setenv("MOD_GPU_CODE", "absent.ptx")
+    with pytest.raises(mod_mlir.Error, match=r"MOD_GPU_CODE: cannot read absent\.ptx: No such file"):
+        mod_mlir.load(path)
+
+
+@pytest.mark.parametrize(
+    ("blocking", "message"),
+    [
+        ("0", "^cuLaunchKernel failed with CUDA_ERROR_LAUNCH_FAILED: set CUDA_LAUNCH_BLOCKING=1"),
+        ("1", r"^kernel matmul_\d+_v\d of node '.*' failed with CUDA_ERROR_LAUNCH_FAILED$"),
+    ],
+)
+def test_a_fault_is_traced_to_its_kernel(path, edit, blocking, message, monkeypatch):
+    edit("cp.async.commit_group", "trap")
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", blocking)
+    with pytest.raises(mod_mlir.Error, match=message):
+        mod_mlir.load(path)(**FEED)
+
+
+def test_blocking_launches_are_each_waited_for(path, monkeypatch):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    with primary_context():
+        model = mod_mlir.load(path)
+        launches, run = model.profile(**FEED), DeviceRun(model, FEED)
+        assert measure(run.queue) == measure(run.queue) == {"host_synchronizations": len(launches)}
 
 
 def load_in_new_process(path, **environment):

@@ -133,7 +133,8 @@ MOD_API mod_status mod_session_run(mod_session *session,
 MOD_API size_t mod_session_workspace_bytes(const mod_session *session);
 
 /* On a GPU, runs go to this CUstream or cudaStream_t; null is the default
- * stream. It must live until the session is freed or is given another. */
+ * stream. It must exist during each call that runs or waits. A run follows the
+ * one before, even if that one's stream has been destroyed. */
 MOD_API mod_status mod_session_set_stream(mod_session *session, void *stream);
 /* A run whose tensors are all MOD_DEVICE returns as soon as it is queued. This
  * waits for such runs, and reports an index that was out of range in any. */

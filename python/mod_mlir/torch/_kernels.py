@@ -61,12 +61,16 @@ class Kernels(Session):
 
     def synchronize(self) -> None:
         with self._lock:
+            self._take_current_stream()  # A graph is replayed there, not where it was captured.
             self._check(self._api.mod_session_synchronize(self._session))
 
-    def _launch(self, entry: Entry, call: _Call) -> None:
+    def _take_current_stream(self) -> None:
         if self._on_gpu:
             stream = ctypes.c_void_p(torch.cuda.current_stream(self.device).cuda_stream)
             self._check(self._api.mod_session_set_stream(self._session, stream))
+
+    def _launch(self, entry: Entry, call: _Call) -> None:
+        self._take_current_stream()
         self._api.mod_session_set_profiling(self._session, self.launches is not None)
         self._check(self._api.mod_session_run(self._session, call.inputs, call.outputs))
         if self.launches is not None:

@@ -46,6 +46,10 @@ static constexpr ErrorText errorTexts[] = {
                "operation not permitted when stream is capturing"),
     ERROR_TEXT(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
                "operation failed due to a previous error during capture"),
+    ERROR_TEXT(CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+               "dependency created on uncaptured work in another stream"),
+    ERROR_TEXT(CUDA_ERROR_CAPTURED_EVENT,
+               "the event was last recorded in a capturing stream"),
     ERROR_TEXT(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
                "the legacy stream would depend on a capturing stream"),
     ERROR_TEXT(CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
@@ -245,6 +249,7 @@ CUresult cuCtxSynchronize() {
     for (auto &[handle, stream] : device.context.streams)
       device.context.refuseIfCapturing(handle,
                                        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    device.context.host = device.context.submitted;
     device.noteSynchronization();
   });
 }

@@ -51,6 +51,11 @@ static Device &theDevice() {
   return *device;
 }
 
+CUstreamCaptureMode &emu::threadCaptureMode() {
+  thread_local CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  return mode;
+}
+
 [[gnu::destructor]] static void writeCountersAtExit() {
   if (theDevice().initialised)
     theDevice().writeCounters();
@@ -116,10 +121,38 @@ Capture *Context::captureOn(CUstream stream) {
   return nullptr;
 }
 
-void Context::submit(CUstream stream, Work work) {
-  Capture *capture = captureOn(stream);
-  if (!capture)
+Stream &Context::getStream(CUstream stream) {
+  auto number = std::bit_cast<uintptr_t>(stream);
+  return number < 2    ? legacyStream
+         : number == 2 ? perThreadStream
+                       : streams[stream];
+}
+
+StreamClock Context::getClock(CUstream stream) {
+  const Stream &own = getStream(stream);
+  StreamClock clock = own.clock;
+  clock.merge(host);
+  if (own.blocking)
+    clock.merge(legacyStream.clock);
+  if (&own == &legacyStream) {
+    clock.merge(perThreadStream.clock);
+    for (auto &[handle, other] : streams)
+      if (other.blocking)
+        clock.merge(other.clock);
+  }
+  return clock;
+}
+
+void Device::submit(CUstream stream, Work work) {
+  Capture *capture = context.captureOn(stream);
+  if (!capture) {
+    StreamClock &clock = context.getStream(stream).clock;
+    clock = context.getClock(stream);
+    ++clock.counts[context.getStream(stream).number];
+    context.submitted.merge(clock);
+    memory.beginWork(clock);
     return work();
+  }
   if (capture->invalidated)
     fail(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   capture->graph.push_back(std::move(work));
@@ -128,17 +161,19 @@ void Context::submit(CUstream stream, Work work) {
 void Context::refuseIfCapturing(CUstream stream, CUresult code) {
   if (Capture *capture = captureOn(stream)) {
     capture->invalidated = true;
-    fail(code, "not supported on a capturing stream");
+    fail(code, "not permitted while a stream is capturing");
   }
 }
 
 void Context::refuseDuringCapture() {
+  CUstreamCaptureMode own = threadCaptureMode();
   for (auto &[handle, stream] : streams) {
     std::optional<Capture> &capture = stream.capture;
-    if (!capture || capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED)
+    if (!capture || capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+        own == CU_STREAM_CAPTURE_MODE_RELAXED)
       continue;
-    if (capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL ||
-        capture->thread == currentThread())
+    if (capture->thread == currentThread() ||
+        (capture->mode == own && own == CU_STREAM_CAPTURE_MODE_GLOBAL))
       refuseIfCapturing(handle, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   }
 }

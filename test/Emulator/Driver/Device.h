@@ -76,17 +76,26 @@ struct Capture {
 };
 
 struct Stream {
+  /// Its name in a clock.
+  uint64_t number;
   /// Synchronises with the legacy default stream.
   bool blocking = true;
   std::optional<Capture> capture = {};
+  /// What its next work follows, besides what `Context::getClock` adds.
+  StreamClock clock = {};
 };
 
 struct Event {
   bool timed;
+  /// Set once it has been recorded outside a capture.
   std::optional<double> milliseconds = {};
+  StreamClock clock = {};
+  /// The stream whose capture holds its last record, if one does.
+  CUstream capturedOn = nullptr;
 };
 
-/// Work runs as soon as it is submitted, unless its stream is capturing.
+/// Work runs as soon as it is submitted, unless its stream is capturing. Clocks
+/// say what a GPU could have run in another order.
 struct Context {
   Handles<CUmodule, Module> modules;
   Handles<CUfunction, Function> functions;
@@ -94,16 +103,22 @@ struct Context {
   Handles<CUevent, Event> events;
   Handles<CUgraph, Graph> graphs;
   Handles<CUgraphExec, Graph> executables;
+  Stream legacyStream = {0}, perThreadStream = {1};
+  uint64_t streamCount = 2;
+  /// All work so far, and that which the host has waited for.
+  StreamClock submitted, host;
   /// After a fault, every call in the context returns this.
   CUresult stickyError = CUDA_SUCCESS;
 
   /// The capture in progress on the stream, or null. Refuses the legacy stream
   /// while it would have to wait for a capturing one.
   Capture *captureOn(CUstream stream);
-  void submit(CUstream stream, Work work);
+  Stream &getStream(CUstream stream);
+  /// What work that is submitted to the stream now would follow.
+  StreamClock getClock(CUstream stream);
   /// Fails with `code`, and invalidates the capture, if the stream has one.
   void refuseIfCapturing(CUstream stream, CUresult code);
-  /// For calls such as cuMemAlloc, which only a relaxed capture tolerates.
+  /// For calls such as cuMemAlloc, which need a relaxed capture or thread.
   void refuseDuringCapture();
 };
 
@@ -115,6 +130,7 @@ struct Device {
   Counters counters;
 
   CUcontext handle() { return reinterpret_cast<CUcontext>(&context); }
+  void submit(CUstream stream, Work work);
   /// Counts a wait by the host, and brings the counters' file up to date.
   void noteSynchronization();
   void writeCounters() const;
@@ -123,6 +139,8 @@ struct Device {
 /// The calling thread's stack of current contexts.
 std::vector<CUcontext> &contextStack();
 inline const void *currentThread() { return &contextStack(); }
+/// Which captures forbid the calling thread the calls that are unsafe in one.
+CUstreamCaptureMode &threadCaptureMode();
 
 enum class Needs : uint8_t { Nothing, Init, Context };
 

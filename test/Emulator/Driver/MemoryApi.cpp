@@ -46,10 +46,18 @@ static Span resolve(Device &device, uint64_t address, size_t bytes, Side side) {
   return {allocation->data() + offset, onDevice ? allocation : nullptr, offset};
 }
 
+static void noteUse(Device &device, const Span &span, bool writes) {
+  if (span.allocation && !device.memory.noteUse(*span.allocation, writes))
+    fail(CUDA_ERROR_LAUNCH_FAILED, "race on a ", writes ? "write" : "read",
+         " at ", Hex{span.allocation->base + span.offset}, ": ", streamRace);
+}
+
 /// Uninitialised bytes stay so on the device, and reach the host as 0xFF.
 static void runCopy(Device &device, const Copy &copy) {
   Span to = resolve(device, copy.to, copy.bytes, copy.toSide);
   Span from = resolve(device, copy.from, copy.bytes, copy.fromSide);
+  noteUse(device, from, /*writes=*/false);
+  noteUse(device, to, /*writes=*/true);
   std::memmove(to.bytes, from.bytes, copy.bytes);
   if (to.allocation && !from.allocation)
     device.counters.bytesToDevice += copy.bytes;
@@ -80,7 +88,7 @@ static void submitCopy(Device &device, const Copy &copy, CUstream stream) {
               std::max(copy.to, copy.from) - std::min(copy.to, copy.from) >=
                   copy.bytes,
           "a source and a destination that do not overlap");
-  device.context.submit(stream, [&device, copy] { runCopy(device, copy); });
+  device.submit(stream, [&device, copy] { runCopy(device, copy); });
 }
 
 static CUresult copyAsync(const Copy &copy, CUstream stream,
@@ -95,9 +103,15 @@ static CUresult copyNow(const Copy &copy,
   return call(
       Needs::Context,
       [&](Device &device) {
+        Context &context = device.context;
+        StreamClock before = context.getClock(nullptr);
         submitCopy(device, copy, nullptr);
-        if (!GlobalMemory::isDeviceAddress(std::min(copy.to, copy.from)))
-          device.noteSynchronization();
+        if (GlobalMemory::isDeviceAddress(std::min(copy.to, copy.from)))
+          return;
+        // From pageable memory, the call returns once the bytes are staged.
+        bool isStaged = !device.memory.find(copy.from);
+        context.host = isStaged ? before : context.getClock(nullptr);
+        device.noteSynchronization();
       },
       name);
 }
@@ -151,8 +165,9 @@ static CUresult fill(CUdeviceptr to, T value, size_t count, CUstream stream,
         require(to % sizeof(T) == 0 && count <= SIZE_MAX / sizeof(T),
                 "an aligned address and a possible size");
         resolve(device, to, count * sizeof(T), Side::Device);
-        device.context.submit(stream, [=, &device] {
+        device.submit(stream, [=, &device] {
           Span span = resolve(device, to, count * sizeof(T), Side::Device);
+          noteUse(device, span, /*writes=*/true);
           std::fill_n(reinterpret_cast<T *>(span.bytes), count, value);
           if (span.allocation)
             span.allocation->setDefined(span.offset, count * sizeof(T));

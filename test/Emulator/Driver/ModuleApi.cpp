@@ -213,8 +213,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned gridX, unsigned gridY,
                   packParameters(function.kernel, parameters, extra),
                   stepLimit()};
     checkLaunch(function, launch);
-    device.context.submit(stream, [&device, handle,
-                                   launch = std::move(launch)] {
+    device.submit(stream, [&device, handle, launch = std::move(launch)] {
       // The lookup fails if a graph has outlived the kernel's module.
       const std::string &name = device.context.functions[handle].kernel.name;
       try {

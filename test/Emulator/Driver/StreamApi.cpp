@@ -10,7 +10,8 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
   return call(Needs::Context, [&](Device &device) {
     require(flags <= CU_STREAM_NON_BLOCKING, "known flags");
     output(stream) =
-        device.context.streams.add({.blocking = flags == CU_STREAM_DEFAULT});
+        device.context.streams.add({.number = device.context.streamCount++,
+                                    .blocking = flags == CU_STREAM_DEFAULT});
   });
 }
 
@@ -19,26 +20,47 @@ CUresult cuStreamDestroy_v2(CUstream stream) {
               [&](Device &device) { device.context.streams.remove(stream); });
 }
 
+static void await(Context &context, CUstream stream) {
+  context.refuseIfCapturing(stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  context.refuseDuringCapture();
+  context.host = context.getClock(stream);
+}
+
+static void await(Context &context, CUevent handle) {
+  const Event &event = context.events[handle];
+  if (event.capturedOn)
+    fail(CUDA_ERROR_CAPTURED_EVENT, "the event was recorded in a capture");
+  context.refuseDuringCapture();
+  context.host.merge(event.clock);
+}
+
 CUresult cuStreamQuery(CUstream stream) {
-  return call(Needs::Context, [&](Device &device) {
-    device.context.refuseIfCapturing(stream,
-                                     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-  });
+  return call(Needs::Context,
+              [&](Device &device) { await(device.context, stream); });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   return call(Needs::Context, [&](Device &device) {
-    device.context.refuseIfCapturing(stream,
-                                     CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    await(device.context, stream);
     device.noteSynchronization();
   });
 }
 
-CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+CUresult cuStreamWaitEvent(CUstream stream, CUevent handle, unsigned flags) {
   return call(Needs::Context, [&](Device &device) {
     require(flags == 0, "no flags");
-    device.context.events[event];
-    device.context.refuseIfCapturing(stream, CUDA_ERROR_NOT_SUPPORTED);
+    Context &context = device.context;
+    const Event &event = context.events[handle];
+    Capture *capture = context.captureOn(stream);
+    if (event.capturedOn && (!capture || event.capturedOn != stream))
+      fail(CUDA_ERROR_NOT_SUPPORTED, "the event was recorded in a capture, "
+                                     "which only its own stream may continue");
+    if (capture && event.milliseconds) {
+      capture->invalidated = true;
+      fail(CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+           "a capturing stream would wait for work outside its capture");
+    }
+    context.getStream(stream).clock.merge(event.clock);
   });
 }
 
@@ -55,25 +77,30 @@ CUresult cuEventDestroy_v2(CUevent event) {
               [&](Device &device) { device.context.events.remove(event); });
 }
 
-CUresult cuEventRecord(CUevent event, CUstream stream) {
+CUresult cuEventRecord(CUevent handle, CUstream stream) {
   return call(Needs::Context, [&](Device &device) {
-    device.context.refuseIfCapturing(stream, CUDA_ERROR_NOT_SUPPORTED);
+    Event &event = device.context.events[handle];
+    if (device.context.captureOn(stream)) {
+      event = {.timed = event.timed, .capturedOn = stream};
+      return;
+    }
     timespec now{};
     clock_gettime(CLOCK_MONOTONIC, &now);
-    device.context.events[event].milliseconds =
-        static_cast<double>(now.tv_sec) * 1e3 +
-        static_cast<double>(now.tv_nsec) / 1e6;
+    event = {.timed = event.timed,
+             .milliseconds = static_cast<double>(now.tv_sec) * 1e3 +
+                             static_cast<double>(now.tv_nsec) / 1e6,
+             .clock = device.context.getClock(stream)};
   });
 }
 
 CUresult cuEventQuery(CUevent event) {
   return call(Needs::Context,
-              [&](Device &device) { device.context.events[event]; });
+              [&](Device &device) { await(device.context, event); });
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   return call(Needs::Context, [&](Device &device) {
-    device.context.events[event];
+    await(device.context, event);
     device.noteSynchronization();
   });
 }
@@ -137,6 +164,14 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   });
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  return call(Needs::Init, [&](Device &) {
+    require(mode && *mode >= 0 && *mode <= CU_STREAM_CAPTURE_MODE_RELAXED,
+            "a capture mode");
+    std::swap(*mode, threadCaptureMode());
+  });
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
                                      unsigned long long flags) {
   return call(Needs::Context, [&](Device &device) {
@@ -152,8 +187,10 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
                                      CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     const Graph &graph = device.context.executables[executable];
     ++device.counters.graphLaunches;
-    for (const Work &work : graph)
-      work();
+    device.submit(stream, [&] {
+      for (const Work &work : graph)
+        work();
+    });
   });
 }
 

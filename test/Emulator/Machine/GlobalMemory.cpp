@@ -1,5 +1,6 @@
 // Finds out-of-bounds and uninitialised accesses to global memory, and
-// conflicts between the blocks of a launch, all to the byte.
+// conflicts between the blocks of a launch, all to the byte; and races between
+// streams, by the allocation.
 
 #include "Machine/GlobalMemory.h"
 
@@ -98,6 +99,18 @@ Allocation *GlobalMemory::find(uint64_t address) const {
                                                                   : nullptr;
 }
 
+bool GlobalMemory::noteUse(Allocation &allocation, bool writes) const {
+  Allocation::Users &users = writes ? allocation.writers : allocation.readers;
+  if (users.last == work)
+    return true;
+  if (!workClock.covers(allocation.writers.clock) ||
+      (writes && !workClock.covers(allocation.readers.clock)))
+    return false;
+  users.clock.merge(workClock);
+  users.last = work;
+  return true;
+}
+
 void GlobalMemory::beginLaunch() {
   firstBlock = block + 1;
   published.clear();
@@ -162,6 +175,8 @@ uint8_t *GlobalMemory::access(const Access &access) {
   if (!allocation ||
       access.address + access.bytes > allocation->base + allocation->size)
     outOfBounds(access);
+  if (!noteUse(*allocation, access.kind != Access::Read))
+    access.refuse(CUDA_ERROR_LAUNCH_FAILED, "race on a", "global", streamRace);
   size_t offset = access.address - allocation->base;
 
   uint16_t &defined = allocation->defined.as<uint16_t>()[offset / 16];

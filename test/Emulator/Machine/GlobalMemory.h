@@ -4,6 +4,7 @@
 #define MOD_EMULATOR_MACHINE_GLOBALMEMORY_H
 
 #include "Machine/Access.h"
+#include "Machine/StreamClock.h"
 
 #include <map>
 #include <memory>
@@ -38,6 +39,13 @@ struct Allocation {
     uint16_t byThatBlock, byEarlierBlocks;
   };
 
+  /// The work that has read it, or that has written it.
+  struct Users {
+    StreamClock clock;
+    /// The serial number of the last.
+    uint64_t last = 0;
+  };
+
   Allocation(size_t size, bool pinned);
 
   uint8_t *data() const { return bytes.as<uint8_t>(); }
@@ -57,6 +65,7 @@ struct Allocation {
   /// One bit per byte.
   Pages defined;
   Pages words;
+  Users readers, writers;
 };
 
 /// Device addresses are not valid on the host, lie 64 GiB apart and are never
@@ -73,6 +82,16 @@ public:
   }
   /// The allocation that holds the address, or null.
   Allocation *find(uint64_t address) const;
+
+  /// Starts a launch, a copy or a fill. `clock` counts it, and all that it
+  /// waited for.
+  void beginWork(const StreamClock &clock) {
+    workClock = clock;
+    ++work;
+  }
+  /// Records that the work uses the allocation. False if that is a race with
+  /// earlier work.
+  bool noteUse(Allocation &allocation, bool writes) const;
 
   void beginLaunch();
   void beginBlock();
@@ -92,12 +111,17 @@ private:
   std::map<uint64_t, std::unique_ptr<Allocation>> pinned;
   size_t inUse = 0;
 
+  uint64_t work = 0;
+  StreamClock workClock;
   uint32_t block = 0, firstBlock = 1;
   /// A block that fences and then writes atomically publishes its accesses to
   /// the later blocks that read atomically.
   std::vector<bool> published;
   bool fenced = false, subscribed = false;
 };
+
+inline constexpr std::string_view streamRace =
+    "nothing orders it after another stream's use of the allocation";
 
 } // namespace emu
 

@@ -11,10 +11,20 @@ constexpr CUresult ok = CUDA_SUCCESS, invalid = CUDA_ERROR_INVALID_VALUE;
 
 class Driver : public Harness {
 protected:
-  static CUstream
-  capturingStream(CUstream_flags flags = CU_STREAM_NON_BLOCKING) {
+  static CUstream createStream(CUstream_flags flags = CU_STREAM_NON_BLOCKING) {
     CUstream stream = nullptr;
     EXPECT_EQ(cuStreamCreate(&stream, flags), ok);
+    return stream;
+  }
+  static CUevent record(CUstream stream) {
+    CUevent event = nullptr;
+    EXPECT_EQ(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), ok);
+    EXPECT_EQ(cuEventRecord(event, stream), ok);
+    return event;
+  }
+  static CUstream
+  capturingStream(CUstream_flags flags = CU_STREAM_NON_BLOCKING) {
+    CUstream stream = createStream(flags);
     EXPECT_EQ(
         cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
         ok);
@@ -217,7 +227,9 @@ TEST_F(Driver, GraphsReplayWhatWasCaptured) {
   ASSERT_EQ(cuStreamEndCapture(stream, &graph), ok);
   ASSERT_EQ(cuGraphInstantiateWithFlags(&executable, graph, 0), ok);
   ASSERT_EQ(cuGraphDestroy(graph), ok);
+  ASSERT_EQ(cuCtxSynchronize(), ok);
   ASSERT_EQ(cuGraphLaunch(executable, stream), ok);
+  ASSERT_EQ(cuStreamSynchronize(stream), ok);
   ASSERT_EQ(cuGraphLaunch(executable, nullptr), ok);
   EXPECT_EQ(output(1)[0], 64U);
   EXPECT_EQ(counter("graph_launches"), 2U);
@@ -246,6 +258,79 @@ TEST_F(Driver, IllegalCallsInvalidateACapture) {
   stream = capturingStream(CU_STREAM_DEFAULT);
   EXPECT_EQ(cuMemsetD8_v2(out, 0, 1), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
   EXPECT_EQ(cuStreamEndCapture(stream, &graph), invalidated);
+
+  CUevent outside = record(nullptr);
+  stream = capturingStream();
+  EXPECT_EQ(cuStreamWaitEvent(stream, outside, 0),
+            CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+  EXPECT_EQ(cuStreamEndCapture(stream, &graph), invalidated);
+
+  stream = capturingStream();
+  EXPECT_EQ(cuEventSynchronize(outside), unsupported);
+  EXPECT_EQ(cuStreamEndCapture(stream, &graph), invalidated);
+}
+
+TEST_F(Driver, LegalCallsLeaveACapture) {
+  CUstream stream = capturingStream();
+  CUevent inside = record(stream);
+  EXPECT_EQ(cuStreamWaitEvent(stream, inside, 0), ok);
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  ASSERT_EQ(cuThreadExchangeStreamCaptureMode(&mode), ok);
+  EXPECT_EQ(mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  EXPECT_EQ(cuMemAlloc_v2(&out, 4), ok);
+  ASSERT_EQ(cuThreadExchangeStreamCaptureMode(&mode), ok);
+  CUgraph graph = nullptr;
+  EXPECT_EQ(cuStreamEndCapture(stream, &graph), ok);
+  EXPECT_EQ(cuEventQuery(inside), CUDA_ERROR_CAPTURED_EVENT);
+}
+
+TEST_F(Driver, GraphsHoldRawAddresses) {
+  ASSERT_TRUE(passes(check("st.global.b32 [%outT], 1;")));
+  CUstream stream = capturingStream();
+  ASSERT_TRUE(passes(launch({}, stream)));
+  CUgraph graph = nullptr;
+  CUgraphExec executable = nullptr;
+  ASSERT_EQ(cuStreamEndCapture(stream, &graph), ok);
+  ASSERT_EQ(cuGraphInstantiateWithFlags(&executable, graph, 0), ok);
+  ASSERT_EQ(cuMemFree_v2(out), ok);
+  ASSERT_EQ(cuMemAlloc_v2(&out, words * 4), ok);
+  EXPECT_TRUE(
+      fails(outcomeOf([&] { return cuGraphLaunch(executable, stream); }),
+            CUDA_ERROR_ILLEGAL_ADDRESS, "the allocation was freed"));
+}
+
+TEST_F(Driver, UploadsFromPageableMemoryOutlastTheCall) {
+  auto read = [&](CUstream_flags flags, bool waits) {
+    reset();
+    EXPECT_TRUE(passes(check("ld.global.b32 %r0, [%inT];")));
+    EXPECT_EQ(waits ? cuStreamSynchronize(nullptr) : ok, ok);
+    return launch({}, createStream(flags));
+  };
+  EXPECT_TRUE(passes(read(CU_STREAM_DEFAULT, false)));
+  EXPECT_TRUE(passes(read(CU_STREAM_NON_BLOCKING, true)));
+  EXPECT_TRUE(fails(read(CU_STREAM_NON_BLOCKING, false), failed,
+                    "race on a global read"));
+}
+
+TEST_F(Driver, StreamsThatShareMemoryNeedAnOrder) {
+  auto write = [&](CUstream stream) {
+    return outcomeOf([&] { return cuMemsetD8Async(in, 0, 4, stream); });
+  };
+  CUstream first = createStream(), second = createStream();
+  ASSERT_TRUE(passes(check("ld.global.b32 %r0, [%inT];")));
+  ASSERT_EQ(cuCtxSynchronize(), ok);
+  EXPECT_TRUE(passes(launch({}, first)));
+  EXPECT_TRUE(passes(launch({}, second)));
+  EXPECT_TRUE(fails(write(second), failed, "race on a write"));
+
+  CUevent event = record(first);
+  ASSERT_EQ(cuStreamDestroy_v2(first), ok);
+  EXPECT_EQ(cuEventRecord(event, first), CUDA_ERROR_INVALID_HANDLE);
+  ASSERT_EQ(cuStreamWaitEvent(second, event, 0), ok);
+  EXPECT_TRUE(passes(write(second)));
+  EXPECT_TRUE(fails(write(nullptr), failed, "race on a write"));
+  ASSERT_EQ(cuEventSynchronize(record(second)), ok);
+  EXPECT_TRUE(passes(write(nullptr)));
 }
 
 } // namespace

@@ -94,7 +94,7 @@ def test_reports_each_case(tmp_path: Path) -> None:
     write_case(tmp_path / "wrong", addend=0.52)
     result = replay(tmp_path)
     assert result.returncode == 1
-    assert "FAIL faulty: cuLaunchKernel: CUDA_ERROR_ILLEGAL_ADDRESS" in result.stdout
+    assert "FAIL faulty: cuLaunchKernel failed with CUDA_ERROR_ILLEGAL_ADDRESS" in result.stdout
     assert "FAIL wrong: 8 of 8 values" in result.stdout
     assert "1 passed, 3 failed, 1 skipped" in result.stdout
 

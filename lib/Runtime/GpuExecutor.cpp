@@ -1,13 +1,16 @@
-//===- Cuda.cpp - Running launches on a GPU -------------------------------===//
+//===- GpuExecutor.cpp - Running launches on a GPU ------------------------===//
 //
 // Grids depend only on the inputs' shapes, so a run is queued without asking
 // the device anything, and the second run with the same shapes and addresses
 // records a graph that later ones replay.
 //
+// A run that the caller captures is different: the session cannot know when, or
+// on which stream, that graph will be launched. So such runs have a workspace
+// of their own, which lasts as long as the session.
+//
 //===----------------------------------------------------------------------===//
 
-#include "CudaDriver.h"
-#include "Model.h"
+#include "Gpu.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -20,23 +23,6 @@ using namespace mod::runtime::cuda;
 static constexpr size_t mostGraphs = 16;
 
 namespace {
-struct Gpu final : Device {
-  explicit Gpu(const Model &model);
-  std::unique_ptr<Executor> createExecutor(int threads) const override;
-  void checkCapability() const;
-  void loadKernels();
-  void findFunctions(const Entry &entry);
-
-  const Program &program;
-  const Driver &driver = getDriver();
-  Context context;
-  int multiprocessors;
-  Module module;
-  /// By kernel, and then by variant.
-  std::vector<std::vector<CUfunc_st *>> functions;
-  Buffer weights{context};
-};
-
 struct GpuStorage final : Storage {
   explicit GpuStorage(const Context &context) : buffer(context) {}
   uint64_t getAddress() const override { return buffer.data(); }
@@ -66,34 +52,50 @@ public:
   uint64_t synchronize() override;
   std::unique_ptr<Storage> allocate(size_t bytes, uint64_t from,
                                     size_t kept) override;
-  size_t getWorkspaceBytes() const override { return workspace.size(); }
+  size_t getWorkspaceBytes() const override;
 
 private:
-  Event createEvent() const;
+  Event createEvent(unsigned flags) const;
+  bool isCapturing() const;
+  void refuseCapture(const char *what) const;
+  void followEarlierRuns();
+  void clearStatus();
   void checkOnDevice(const mod_tensor &tensor, const std::string &name) const;
+  Address reserveCaptured(size_t bytes);
   void placeTensors(const Run &run);
   void copyInputs(const Run &run);
   void copyOutputs(const Run &run);
   int64_t resolve(const Argument &argument, const Run &run) const;
   size_t chooseVariant(const Launch &launch, const Run &run) const;
-  void launch(const Launch &launch, const Run &run, CUstream_st *queue);
-  void launchAll(const Run &run, CUstream_st *queue);
+  void launch(const Launch &launch, const Run &run, CUstream_st *target);
+  void launchAll(const Run &run, CUstream_st *target);
   void launchTimed(const Run &run);
   Executable record(const Run &run);
   void launchOrReplay(const Run &run);
+  void queue(const Run &run);
 
   const Gpu &gpu;
   const Driver &driver = gpu.driver;
   /// The variant that MOD_GPU_TILES asks for, or -1.
   int forcedVariant = -1;
+  bool isBlocking = areLaunchesBlocking();
   CUstream_st *stream = nullptr;
+  /// Marks the end of the last queued run, as its stream may soon be gone.
+  Event finished;
+  /// Whether `stream` is known to follow that.
+  bool follows = true;
   /// Graphs are recorded here, since the default stream cannot be captured.
   Stream recorder;
   /// The most recently used is first.
   std::vector<Recording> recordings;
   std::vector<Event> times;
   Buffer workspace{gpu.context}, status{gpu.context};
+  /// The last is the largest.
+  std::list<Buffer> capturedWorkspaces;
 
+  /// Whether the caller captures the current run, and where its workspace is.
+  bool isCaptured = false;
+  Address base = 0;
   // These are members so that a warm run allocates nothing.
   std::vector<Place> places;
   std::vector<int64_t> key, arguments;
@@ -101,70 +103,8 @@ private:
 };
 } // namespace
 
-//===----------------------------------------------------------------------===//
-// Loading
-//===----------------------------------------------------------------------===//
-
-Gpu::Gpu(const Model &model)
-    : program(model.program), multiprocessors(context.getAttribute(
-                                  CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)) {
-  checkCapability();
-  Scope scope(context);
-  loadKernels();
-  weights.reserve(model.weights.size(), "weights");
-  driver.copyToDevice(weights.data(), model.weights.data(), weights.size(),
-                      nullptr);
-  driver.synchronizeStream(nullptr);
-}
-
-void Gpu::checkCapability() const {
-  int major =
-      context.getAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-  int minor =
-      context.getAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  int found = 10 * major + minor, needed = std::stoi(program.target.substr(3));
-  bool isExact = program.target.ends_with('a');
-  if (isExact ? found != needed : found < needed)
-    fail(MOD_UNSUPPORTED_DEVICE, "the library needs ", program.target,
-         isExact ? "" : " or later", ", but the GPU is sm_", major, minor);
-}
-
-void Gpu::loadKernels() {
-  // A cubin is refused by a later generation of GPU, and by an earlier driver.
-  CUmod_st *loaded = nullptr;
-  int result = CUDA_ERROR_NO_BINARY_FOR_GPU;
-  for (size_t i = 0; i < program.images.size() && result != CUDA_SUCCESS; ++i)
-    result = driver.loadModule.unchecked(&loaded, program.images[i].c_str());
-  check(result, driver.loadModule.name);
-  module = Module(loaded, {&context});
-
-  functions.resize(program.kernels.size());
-  for (const Entry &entry : program.entries)
-    findFunctions(entry);
-}
-
-void Gpu::findFunctions(const Entry &entry) {
-  for (const Launch &launch : entry.launches) {
-    std::vector<CUfunc_st *> &variants = functions[launch.kernel];
-    while (variants.size() * GpuKernel::GeometrySize < launch.geometry.size()) {
-      size_t i = variants.size();
-      std::string name = GpuKernel::getEntry(program.kernels[launch.kernel], i);
-      driver.getFunction(&variants.emplace_back(), module.get(), name.c_str());
-      SizeId bytes =
-          launch.geometry[i * GpuKernel::GeometrySize + GpuKernel::SharedBytes];
-      driver.setFunctionAttribute(
-          variants.back(), CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-          int(entry.sizes[bytes].a));
-    }
-  }
-}
-
 std::unique_ptr<Executor> Gpu::createExecutor(int) const {
   return std::make_unique<GpuExecutor>(*this);
-}
-
-std::unique_ptr<Device> mod::runtime::openGpu(const Model &model) {
-  return std::make_unique<Gpu>(model);
 }
 
 GpuExecutor::GpuExecutor(const Gpu &gpu) : gpu(gpu) {
@@ -178,14 +118,71 @@ GpuExecutor::GpuExecutor(const Gpu &gpu) : gpu(gpu) {
   CUstream_st *created = nullptr;
   driver.createStream(&created, CU_STREAM_NON_BLOCKING);
   recorder = Stream(created, {&gpu.context});
+  finished = createEvent(CU_EVENT_DISABLE_TIMING);
   status.reserve(sizeof(uint64_t), "status");
-  driver.fill(status.data(), 0, status.size(), stream);
+  clearStatus();
 }
 
-Event GpuExecutor::createEvent() const {
+size_t GpuExecutor::getWorkspaceBytes() const {
+  size_t bytes = workspace.size();
+  for (const Buffer &captured : capturedWorkspaces)
+    bytes += captured.size();
+  return bytes;
+}
+
+//===----------------------------------------------------------------------===//
+// Streams
+//===----------------------------------------------------------------------===//
+
+Event GpuExecutor::createEvent(unsigned flags) const {
   CUevent_st *created = nullptr;
-  driver.createEvent(&created, 0);
+  driver.createEvent(&created, flags);
   return Event(created, {&gpu.context});
+}
+
+/// An equal handle may be a new stream's, if the old one was destroyed.
+void GpuExecutor::setStream(void *next) {
+  stream = static_cast<CUstream_st *>(next);
+  follows = false;
+}
+
+bool GpuExecutor::isCapturing() const {
+  int capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  driver.getCaptureStatus(stream, &capture);
+  return capture != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+/// The driver would refuse too, but would spoil the caller's capture.
+void GpuExecutor::refuseCapture(const char *what) const {
+  if (isCapturing())
+    fail(MOD_INVALID_ARGUMENT, what,
+         " has to wait for the GPU, so its stream cannot be capturing");
+}
+
+/// Runs share the workspace, whatever their streams.
+void GpuExecutor::followEarlierRuns() {
+  if (!follows)
+    driver.waitForEvent(stream, finished.get(), 0);
+  follows = true;
+}
+
+/// It waits, since the next run may be on any stream.
+void GpuExecutor::clearStatus() {
+  driver.fill(status.data(), 0, status.size(), stream);
+  driver.synchronizeStream(stream);
+}
+
+uint64_t GpuExecutor::synchronize() {
+  Scope scope(gpu.context);
+  refuseCapture("synchronizing");
+  followEarlierRuns();
+  uint64_t word = 0;
+  if (!gpu.program.checks.empty())
+    driver.copyToHost(&word, status.data(), sizeof word, stream);
+  driver.synchronizeStream(stream);
+  if (word)
+    clearStatus();
+  return word;
 }
 
 //===----------------------------------------------------------------------===//
@@ -216,6 +213,14 @@ void GpuExecutor::checkOnDevice(const mod_tensor &tensor,
          gpu.context.device);
 }
 
+Address GpuExecutor::reserveCaptured(size_t bytes) {
+  if (capturedWorkspaces.empty() || capturedWorkspaces.back().size() < bytes) {
+    RelaxedCapture relaxed;
+    capturedWorkspaces.emplace_back(gpu.context).reserve(bytes, "workspace");
+  }
+  return capturedWorkspaces.back().data();
+}
+
 /// Staged tensors follow the model's own buffers in the workspace.
 void GpuExecutor::placeTensors(const Run &run) {
   constexpr size_t alignment = 256;
@@ -236,9 +241,11 @@ void GpuExecutor::placeTensors(const Run &run) {
     place(run.inputs[i], run.entry.inputs[i]);
   for (size_t i = 0; i < run.outputs.size(); ++i)
     place(run.outputs[i], run.entry.outputs[i]);
-  workspace.reserve(end, "workspace");
+  if (!isCaptured)
+    workspace.reserve(end, "workspace");
+  base = isCaptured ? reserveCaptured(end) : workspace.data();
   for (Place &staged : places)
-    staged.address += staged.isStaged ? workspace.data() : 0;
+    staged.address += staged.isStaged ? base : 0;
 }
 
 void GpuExecutor::copyInputs(const Run &run) {
@@ -272,7 +279,7 @@ int64_t GpuExecutor::resolve(const Argument &argument, const Run &run) const {
   case Argument::Size:
     return run.sizes[argument.value];
   case Argument::Workspace:
-    return int64_t(workspace.data()) + run.sizes[argument.value];
+    return int64_t(base) + run.sizes[argument.value];
   case Argument::Weight:
     return int64_t(gpu.weights.data()) + argument.value;
   case Argument::Input:
@@ -298,7 +305,7 @@ size_t GpuExecutor::chooseVariant(const Launch &launch, const Run &run) const {
 }
 
 void GpuExecutor::launch(const Launch &launch, const Run &run,
-                         CUstream_st *queue) {
+                         CUstream_st *target) {
   size_t variant = chooseVariant(launch, run);
   auto get = [&](GpuKernel::Geometry part) {
     return run.sizes[launch.geometry[variant * GpuKernel::GeometrySize + part]];
@@ -317,20 +324,30 @@ void GpuExecutor::launch(const Launch &launch, const Run &run,
   pointers.clear();
   for (int64_t &argument : arguments)
     pointers.push_back(&argument);
-  driver.launch(gpu.functions[launch.kernel][variant], blocks, 1, 1,
-                get(GpuKernel::Threads), 1, 1, get(GpuKernel::SharedBytes),
-                queue, pointers.data(), nullptr);
+  int result = driver.launch.unchecked(gpu.functions[launch.kernel][variant],
+                                       blocks, 1, 1, get(GpuKernel::Threads), 1,
+                                       1, get(GpuKernel::SharedBytes), target,
+                                       pointers.data(), nullptr);
+  if (result == CUDA_SUCCESS && isBlocking && !isCaptured)
+    result = driver.synchronizeStream.unchecked(target);
+  // Unless every launch is waited for, a fault may be an earlier kernel's.
+  if (result == CUDA_SUCCESS || (isFault(result) && !isBlocking))
+    return check(result, driver.launch.name);
+  check(result,
+        "kernel " +
+            GpuKernel::getEntry(gpu.program.kernels[launch.kernel], variant) +
+            " of node '" + launch.label + "'");
 }
 
-void GpuExecutor::launchAll(const Run &run, CUstream_st *queue) {
+void GpuExecutor::launchAll(const Run &run, CUstream_st *target) {
   for (const Launch &each : run.entry.launches)
-    launch(each, run, queue);
+    launch(each, run, target);
 }
 
 void GpuExecutor::launchTimed(const Run &run) {
   const std::vector<Launch> &launches = run.entry.launches;
   while (times.size() <= launches.size())
-    times.push_back(createEvent());
+    times.push_back(createEvent(0));
   driver.recordEvent(times[0].get(), stream);
   for (size_t i = 0; i < launches.size(); ++i) {
     launch(launches[i], run, stream);
@@ -362,14 +379,9 @@ Executable GpuExecutor::record(const Run &run) {
 }
 
 void GpuExecutor::launchOrReplay(const Run &run) {
-  int capture = CU_STREAM_CAPTURE_STATUS_NONE;
-  driver.getCaptureStatus(stream, &capture);
-  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) // Into the caller's own graph.
-    return launchAll(run, stream);
-
   key.assign(run.sizes.begin(), run.sizes.end());
   key.push_back(&run.entry - gpu.program.entries.data());
-  key.push_back(int64_t(workspace.data()));
+  key.push_back(int64_t(base));
   for (const Place &place : places)
     key.push_back(int64_t(place.address));
   auto found = std::ranges::find(recordings, key, &Recording::key);
@@ -390,46 +402,47 @@ void GpuExecutor::launchOrReplay(const Run &run) {
   driver.launchGraph(graph.get(), stream);
 }
 
-uint64_t GpuExecutor::run(const Run &run) {
-  Scope scope(gpu.context);
+void GpuExecutor::queue(const Run &run) {
   placeTensors(run);
   copyInputs(run);
-  if (run.profile.empty())
-    launchOrReplay(run);
-  else
+  if (!run.profile.empty())
     launchTimed(run);
+  else if (isCaptured || isBlocking)
+    launchAll(run, stream);
+  else
+    launchOrReplay(run);
   copyOutputs(run);
+}
+
+uint64_t GpuExecutor::run(const Run &run) {
+  Scope scope(gpu.context);
   auto isOnHost = [](const mod_tensor &t) { return t.memory != MOD_DEVICE; };
   bool waits = std::ranges::any_of(run.inputs, isOnHost) ||
                std::ranges::any_of(run.outputs, isOnHost);
-  return waits ? synchronize() : 0;
-}
-
-uint64_t GpuExecutor::synchronize() {
-  Scope scope(gpu.context);
-  uint64_t word = 0;
-  if (!gpu.program.checks.empty())
-    driver.copyToHost(&word, status.data(), sizeof word, stream);
-  driver.synchronizeStream(stream);
-  if (word)
-    driver.fill(status.data(), 0, sizeof word, stream);
-  return word;
-}
-
-/// Runs share the workspace, so the new stream waits for the old.
-void GpuExecutor::setStream(void *next) {
-  if (next == stream)
-    return;
-  Scope scope(gpu.context);
-  Event done = createEvent();
-  driver.recordEvent(done.get(), stream);
-  driver.waitForEvent(static_cast<CUstream_st *>(next), done.get(), 0);
-  stream = static_cast<CUstream_st *>(next);
+  if (waits || !run.profile.empty())
+    refuseCapture(waits ? "a run on host tensors" : "a profiled run");
+  isCaptured = isCapturing();
+  if (isCaptured) {
+    queue(run);
+    return 0;
+  }
+  followEarlierRuns();
+  try {
+    queue(run);
+  } catch (...) { // Some of it may have been queued.
+    driver.recordEvent.unchecked(finished.get(), stream);
+    throw;
+  }
+  if (waits)
+    return synchronize();
+  driver.recordEvent(finished.get(), stream);
+  return 0;
 }
 
 std::unique_ptr<Storage> GpuExecutor::allocate(size_t bytes, uint64_t from,
                                                size_t kept) {
   Scope scope(gpu.context);
+  refuseCapture("decoding");
   auto storage = std::make_unique<GpuStorage>(gpu.context);
   storage->buffer.reserve(bytes, "cache");
   if (kept) {

@@ -1,0 +1,95 @@
+//===- Gpu.cpp - A model's kernels and weights on a GPU -------------------===//
+
+#include "Gpu.h"
+
+#include <bit>
+#include <cerrno>
+#include <cstdlib>
+
+using namespace mod::runtime;
+using namespace mod::runtime::cuda;
+
+static std::string readCode(const char *path) {
+  std::string code;
+  std::unique_ptr<std::FILE, int (*)(std::FILE *)> file(std::fopen(path, "rb"),
+                                                        std::fclose);
+  std::array<char, 4096> part{};
+  while (file && !std::feof(file.get()) && !std::ferror(file.get()))
+    code.append(part.data(),
+                std::fread(part.data(), 1, part.size(), file.get()));
+  if (!file || std::ferror(file.get()))
+    fail(MOD_INVALID_ARGUMENT, "MOD_GPU_CODE: cannot read ", path, ": ",
+         std::strerror(errno));
+  return code;
+}
+
+Gpu::Gpu(const Model &model)
+    : program(model.program), multiprocessors(context.getAttribute(
+                                  CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)) {
+  checkCapability();
+  Scope scope(context);
+  if (const char *path = std::getenv("MOD_GPU_CODE"); path && *path)
+    loadModule(std::array{readCode(path)}, path);
+  else
+    loadModule(program.images, "the library's kernels");
+  functions.resize(program.kernels.size());
+  for (const Entry &entry : program.entries)
+    findFunctions(entry);
+  weights.reserve(model.weights.size(), "weights");
+  driver.copyToDevice(weights.data(), model.weights.data(), weights.size(),
+                      nullptr);
+  driver.synchronizeStream(nullptr);
+}
+
+void Gpu::checkCapability() const {
+  int major =
+      context.getAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  int minor =
+      context.getAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  int found = 10 * major + minor, needed = std::stoi(program.target.substr(3));
+  bool isExact = program.target.ends_with('a');
+  if (isExact ? found != needed : found < needed)
+    fail(MOD_UNSUPPORTED_DEVICE, "the library needs ", program.target,
+         isExact ? "" : " or later", ", but the GPU is sm_", major, minor);
+}
+
+/// Takes the first image that loads. A cubin is refused by a later generation
+/// of GPU, and by an earlier driver.
+void Gpu::loadModule(std::span<const std::string> images,
+                     const std::string &name) {
+  CUmod_st *loaded = nullptr;
+  int result = CUDA_ERROR_NO_BINARY_FOR_GPU;
+  std::array<char, 768> log{};
+  for (size_t i = 0; i < images.size() && result != CUDA_SUCCESS; ++i) {
+    log.fill(0);
+    int options[] = {CU_JIT_ERROR_LOG_BUFFER,
+                     CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    void *values[] = {log.data(), std::bit_cast<void *>(log.size() - 1)};
+    result = driver.loadModule.unchecked(&loaded, images[i].c_str(),
+                                         std::size(options), options, values);
+  }
+  check(result, "loading " + name, log.data());
+  module = Module(loaded, {&context});
+}
+
+void Gpu::findFunctions(const Entry &entry) {
+  for (const Launch &launch : entry.launches) {
+    std::vector<CUfunc_st *> &variants = functions[launch.kernel];
+    while (variants.size() * GpuKernel::GeometrySize < launch.geometry.size()) {
+      size_t i = variants.size();
+      std::string name = GpuKernel::getEntry(program.kernels[launch.kernel], i);
+      check(driver.getFunction.unchecked(&variants.emplace_back(), module.get(),
+                                         name.c_str()),
+            "finding kernel " + name);
+      SizeId bytes =
+          launch.geometry[i * GpuKernel::GeometrySize + GpuKernel::SharedBytes];
+      driver.setFunctionAttribute(
+          variants.back(), CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+          int(entry.sizes[bytes].a));
+    }
+  }
+}
+
+std::unique_ptr<Device> mod::runtime::openGpu(const Model &model) {
+  return std::make_unique<Gpu>(model);
+}

@@ -1,0 +1,34 @@
+//===- Gpu.h - A model's kernels and weights on a GPU -----------*- C++ -*-===//
+
+#ifndef MOD_LIB_RUNTIME_GPU_H
+#define MOD_LIB_RUNTIME_GPU_H
+
+#include "CudaDriver.h"
+#include "Model.h"
+
+namespace mod::runtime::cuda {
+
+class Gpu final : public Device {
+public:
+  explicit Gpu(const Model &model);
+  std::unique_ptr<Executor> createExecutor(int threads) const override;
+
+  const Program &program;
+  const Driver &driver = getDriver();
+  Context context;
+  int multiprocessors;
+  /// By kernel, and then by variant.
+  std::vector<std::vector<CUfunc_st *>> functions;
+  Buffer weights{context};
+
+private:
+  void checkCapability() const;
+  void loadModule(std::span<const std::string> images, const std::string &name);
+  void findFunctions(const Entry &entry);
+
+  Module module;
+};
+
+} // namespace mod::runtime::cuda
+
+#endif // MOD_LIB_RUNTIME_GPU_H
