@@ -5,8 +5,8 @@
 #include "Backward.h"
 #include "Prepare.h"
 #include "mod/Dialect/Mod/Experts.h"
+#include "mod/Dialect/Mod/Parameters.h"
 #include "mod/Dialect/NN/Formulas.h"
-#include "mod/Dialect/NN/Parameters.h"
 
 namespace mod::autodiff {
 #define GEN_PASS_DEF_GRADPASS
@@ -186,14 +186,9 @@ static void widen(WeightOp weight) {
 /// Warns of what exporters do to a fresh model, whose norms are all alike.
 static void warnOfSharedNorms(ArrayRef<WeightOp> parameters) {
   for (WeightOp parameter : parameters) {
-    // Routing may apply one norm twice, to all tokens and to the routed ones.
-    llvm::DenseSet<mlir::Location> norms;
-    for (Operation *user : parameter->getUsers())
-      if (llvm::isa<NormOp>(user))
-        norms.insert(user->getLoc());
-    if (norms.size() > 1)
+    if (size_t norms = countNorms(parameter); norms > 1)
       mlir::emitWarning(parameter.getLoc())
-          << "'" << parameter.getName() << "' is shared by " << norms.size()
+          << "'" << parameter.getName() << "' is shared by " << norms
           << " norms, which will train as one; exporters merge equal tensors, "
              "so use Module.from_torch for a fresh model";
   }

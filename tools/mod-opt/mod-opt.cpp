@@ -104,7 +104,8 @@ int main(int argc, char **argv) {
   mlir::registerDefaultTimingManagerCLOptions();
   bool reports = std::any_of(argv, argv + argc, [](StringRef argument) {
     return argument.starts_with("-") &&
-           argument.ltrim('-').split('=').first == "mod-report";
+           llvm::is_contained({"mod-report", "mod-describe"},
+                              argument.ltrim('-').split('=').first);
   });
   return runTool(argc, argv,
                  "Converts, inspects and rewrites ONNX and MLIR models\n",

@@ -51,7 +51,7 @@ public:
   Importer(const Schema &schema, TensorReader &tensors, mlir::ModuleOp module,
            const Choice *choice)
       : schema(schema), tensors(tensors), module(module), choice(choice),
-        builder(module.getBodyRegion()) {}
+        builder(module.getBodyRegion()), weights(!schema.hasExplicitTies()) {}
   void importModel(const onnx::GraphProto &graph,
                    const Substitutions &substitutions);
 
@@ -294,6 +294,7 @@ void Importer::importModel(const onnx::GraphProto &graph,
   for (auto [output, value] :
        llvm::zip(graph.output(), importGraph(graph, scope)))
     nn::addOutput(model, output.name(), value);
+  weights.finish(model);
   quantized.finish(model);
   nn::removeRedundancy(model);
   checkSubsetsAreGone(model);

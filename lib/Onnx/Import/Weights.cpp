@@ -2,7 +2,7 @@
 
 #include "Weights.h"
 
-#include "mod/Dialect/Mod/ModOps.h"
+#include "mod/Dialect/Mod/Routers.h"
 
 using namespace mod;
 using mlir::Value;
@@ -41,30 +41,48 @@ static bool isTaken(nn::Builder &b, StringRef name, const HostTensor &data) {
   return found != weights.end() && found->second != data;
 }
 
+Value importer::WeightTable::addWeight(nn::Builder &b, StringRef name,
+                                       const HostTensor &data) {
+  std::string unique = name.str();
+  while (!names.insert(unique).second || isTaken(b, unique, data))
+    unique += "_";
+  return b.weight(unique, data);
+}
+
 Value importer::WeightTable::add(nn::Builder &b, StringRef name,
                                  const HostTensor &data, bool isInitializer) {
   bool isFloat = getInfo(data.getDType()).isFloat;
-  int64_t largestConstant = isFloat && isInitializer ? 1 : nn::smallTensorSize;
-  if (data.size() <= largestConstant &&
-      !(isInitializer && name.starts_with(routerPrefix)))
-    return buildConstant(b, data);
+  bool mayLearn = isFloat && isInitializer;
+  if (data.size() <= (mayLearn ? 1 : nn::smallTensorSize)) {
+    Value constant = buildConstant(b, data);
+    if (mayLearn && !data.getShape().empty())
+      possibleBiases[constant] = name;
+    return constant;
+  }
+  if (!tiesMatrices || !isFloat || data.getShape().size() != 2)
+    return addWeight(b, name, data);
 
-  // Equal matrices are tied, but for ours: new adapters are all zero.
-  bool isMatrix =
-      isFloat && data.getShape().size() == 2 && !name.starts_with("mod.");
   for (const auto &[other, value] : matrices) {
-    if (!isMatrix || other.getDType() != data.getDType())
+    if (other.getDType() != data.getDType())
       continue;
     if (other == data)
       return value;
     if (isTranspose(other, data))
       return b.swapAxes(value, 0, 1);
   }
-  std::string unique = name.str();
-  while (!names.insert(unique).second || isTaken(b, unique, data))
-    unique += "_";
-  Value weight = b.weight(unique, data);
-  if (isMatrix)
-    matrices.emplace_back(data, weight);
-  return weight;
+  return matrices.emplace_back(data, addWeight(b, name, data)).second;
+}
+
+void importer::WeightTable::finish(mlir::func::FuncOp model) {
+  for (const auto &[route, values] : findRouterValues(model)) {
+    for (Value value : values) {
+      if (!possibleBiases.contains(value) || value.use_empty())
+        continue;
+      auto constant = value.getDefiningOp<nn::ConstantOp>();
+      mlir::OpBuilder builder(constant);
+      nn::Builder b(builder, constant.getLoc());
+      value.replaceAllUsesWith(
+          addWeight(b, possibleBiases[value], nn::getData(constant)));
+    }
+  }
 }

@@ -128,8 +128,9 @@ def SkipPaddingPass : Mod_Pass<"mod-skip-padding"> {
   let description = [{
     Routing leaves outputs at padded positions unspecified, so each dense block
     can go behind a route that takes every real token. Blocks with a cache or
-    experts stay as they are, and so does a model that is not routed, has
-    gradients, or has a block that cannot be routed. Compiling does this itself.
+    experts stay as they are, and so does a model that is not routed. One that has
+    gradients, or a block that cannot be routed, does too, with a remark that says
+    why. Compiling does this itself. See `test/Dialect/Mod/skip-padding.mlir`.
   }];
 }
 
@@ -211,7 +212,8 @@ def AddAdaptersPass : Mod_Pass<"mod-add-adapters"> {
 def MergeAdaptersPass : Mod_Pass<"mod-merge-adapters"> {
   let summary = "Adds each adapter to its weight matrix, and removes it";
   let description = [{
-    The model computes the same up to rounding, at its original cost.
+    An adapter is the second term of any `x . W + (x . down) . up`, whatever its
+    names. The model computes the same up to rounding, at its original cost.
     See `test/Dialect/Mod/adapters.mlir`.
   }];
 }
@@ -229,4 +231,37 @@ def ReportPass : Mod_Pass<"mod-report"> {
     Mod_Option<"batch", "batch", "The number of sequences; 1 by default">,
     Mod_Option<"sequence", "sequence",
                "Their length; by default 1024, or the model's limit if lower">];
+}
+
+def DescribePass : Mod_Pass<"mod-describe"> {
+  let summary = "Prints the inputs, outputs, blocks, routers and parameters as JSON";
+  let description = [{
+    The object has a `version`, which is 1, and five lists in the model's order.
+    A `type` is an element type such as `f32` or `i1`. A `shape` holds numbers,
+    and strings such as `past + sequence` for the sizes that vary.
+
+    | List | Each has |
+    |---|---|
+    | `inputs`, `outputs` | `name`, `type`, `shape` and `role` |
+    | `blocks` | `block`, its number; `heads`; `causal`; and the names of its `routers` |
+    | `routers` | `name`, `block`, `unit`, `select`, `capacity`, `keep_first`, `keep_last`, whether it has a `predictor`, and the names of its `parameters` |
+    | `parameters` | `name`, `type`, `shape`, and how many `norms` it scales or shifts |
+
+    A role comes from what the model does with a tensor, and never from its name.
+    An output's is `cache`, `gradient` or `other`. An input's is one of these:
+
+    | Role | The input |
+    |---|---|
+    | `tokens` | Looks up the embeddings |
+    | `token_types` | Looks up what is added to those, in the same table or in one of at most 16 rows |
+    | `positions` | Does so in a longer table, or decides the angles of RoPE |
+    | `mask` | Hides keys or tokens where it is 0 |
+    | `inverted_mask` | Hides none where it is 0: it marks padding, or is added to the scores |
+    | `features` | Holds other floats, such as pixels |
+    | `cache`, `condition` | Holds earlier keys or values, or picks a merged decoder's graph |
+    | `controls`, `seed`, `gradient` | Holds capacities and thresholds, seeds dropout, or is an output's gradient |
+    | `unused`, `other` | Is not read, or is none of these |
+
+    See `test/Dialect/Mod/describe.mlir`.
+  }];
 }

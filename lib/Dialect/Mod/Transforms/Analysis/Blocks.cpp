@@ -157,7 +157,8 @@ static bool entersAnotherStack(const TransformerBlock &block) {
   });
 }
 
-SmallVector<TransformerBlock> mod::findBlocks(mlir::func::FuncOp model) {
+llvm::Expected<SmallVector<TransformerBlock>>
+mod::lookForBlocks(mlir::func::FuncOp model) {
   SmallVector<TransformerBlock> blocks;
   for (AttentionOp attention : model.getOps<AttentionOp>()) {
     Value fork = findFork(attention);
@@ -177,10 +178,12 @@ SmallVector<TransformerBlock> mod::findBlocks(mlir::func::FuncOp model) {
         llvm::find_if(blocks, [&](auto &b) { return b.output == block.input; });
     block.output =
         findLastOutput(block, previous == blocks.end() ? nullptr : previous);
-    require(bool(block.output), "cannot find the end of the block around ",
-            describe(block.attention));
+    if (!block.output)
+      return refuse("cannot find the end of the block around ",
+                    describe(block.attention));
   }
-  require(!blocks.empty(), "the model has no transformer blocks: expected a "
-                           "self-attention inside a residual connection");
+  if (blocks.empty())
+    return refuse("the model has no transformer blocks: expected a "
+                  "self-attention inside a residual connection");
   return blocks;
 }

@@ -4,6 +4,7 @@
 #define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_BLOCKS_H
 
 #include "Dataflow.h"
+#include "Refusal.h"
 #include "mod/Dialect/Mod/ModOps.h"
 
 namespace mod {
@@ -22,8 +23,13 @@ struct TransformerBlock {
   SmallVector<RouteOp> getRoutes(RoutedUnit unit) const;
 };
 
-/// Finds blocks by dataflow alone. Throws if there are none.
-SmallVector<TransformerBlock> findBlocks(mlir::func::FuncOp model);
+/// Finds blocks by dataflow alone. Refuses if there are none.
+llvm::Expected<SmallVector<TransformerBlock>>
+lookForBlocks(mlir::func::FuncOp model);
+/// The same, but throws.
+inline SmallVector<TransformerBlock> findBlocks(mlir::func::FuncOp model) {
+  return orFail(lookForBlocks(model));
+}
 
 /// The stream that a residual connection carries as `value`.
 mlir::Value getResidualSource(mlir::Value value);

@@ -25,17 +25,6 @@ bool mod::mixesTokens(Operation *op, function_ref<bool(Dim)> hasTokens) {
          hasTokens(product(getShape(op->getOperand(0))));
 }
 
-namespace {
-struct FewTokens final : Probe {
-  Dim bind(const Dim &size) const override {
-    return size.substitute([](const Atom *) { return Dim(4); });
-  }
-  std::optional<Scalar> guess(Operation *, ArrayRef<Dim>) const override {
-    return std::nullopt;
-  }
-};
-} // namespace
-
 /// Whether `mask` is known to hide a key, even if only one of its terms is.
 static bool hides(Value mask, ArrayRef<Dim> outer, const Probe &probe) {
   Index index = getBroadcastIndex(mask, outer);
@@ -51,16 +40,30 @@ static bool hides(Value mask, ArrayRef<Dim> outer, const Probe &probe) {
                       [&](Value term) { return hides(term, index, probe); });
 }
 
-bool mod::hidesKey(mlir::ValueRange masks, int64_t query, int64_t key,
-                   const Probe &probe) {
-  return llvm::any_of(masks, [&](Value mask) {
-    return hides(mask, {0, 0, query, key}, probe);
-  });
+bool mod::hidesKey(Value mask, int64_t query, int64_t key, const Sizes &sizes) {
+  return hides(mask, {0, 0, query, key}, sizes);
+}
+
+static bool hidesNextToken(mlir::ValueRange masks, const Sizes &sizes,
+                           int64_t length) {
+  auto isHiddenFrom = [&](int64_t query) {
+    return llvm::any_of(masks, [&](Value mask) {
+      return hidesKey(mask, query, query + 1, sizes);
+    });
+  };
+  return isHiddenFrom(0) && (length < Sizes::few || isHiddenFrom(2));
+}
+
+bool mod::looksCausal(AttentionOp attention) {
+  Sizes sizes = Sizes::getFew(attention);
+  return hidesNextToken(attention.getMasks(), sizes,
+                        sizes(getDim(attention, 1)));
 }
 
 void mod::checkCausal(ArrayRef<Value> masks) {
-  FewTokens probe;
-  require(hidesKey(masks, 0, 1, probe) && hidesKey(masks, 2, 3, probe),
+  Sizes sizes;
+  sizes.otherwise = Sizes::few;
+  require(hidesNextToken(masks, sizes, Sizes::few),
           "it lets a token see later ones, so the model is not causal; "
           "compile it without --decode");
 }

@@ -3,15 +3,17 @@
 #ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_CAUSALITY_H
 #define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_CAUSALITY_H
 
+#include "Sizes.h"
 #include "mod/Dialect/Mod/ModOps.h"
-#include "mod/Dialect/NN/Evaluate.h"
 
 namespace mod {
 
-/// Whether any of `masks` is known to hide `key` from `query`, in the first
-/// head.
-bool hidesKey(mlir::ValueRange masks, int64_t query, int64_t key,
-              const nn::Probe &probe);
+/// Whether `mask` is known to hide `key` from `query` in the first head, when
+/// every input is all ones.
+bool hidesKey(mlir::Value mask, int64_t query, int64_t key, const Sizes &sizes);
+
+/// Whether its masks hide the next token, at the few places that are tried.
+bool looksCausal(nn::AttentionOp attention);
 
 /// These throw if a route, or an attention with these masks, looks at later
 /// tokens.

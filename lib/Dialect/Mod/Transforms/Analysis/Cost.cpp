@@ -9,35 +9,6 @@ using namespace mod::nn;
 using mlir::Operation;
 using mlir::Value;
 
-int64_t Sizes::operator()(const Dim &dim) const {
-  return *dim.substitute(
-                 [&](const Atom *symbol) { return Dim(values.lookup(symbol)); })
-              .getConstant();
-}
-
-std::optional<Scalar> Sizes::guess(Operation *op, ArrayRef<Dim> index) const {
-  if (auto gather = llvm::dyn_cast<GatherOp>(op))
-    return evaluate(gather.getSource(), index, this);
-  auto route = llvm::dyn_cast<RouteOp>(op);
-  return route ? std::optional(bind(route.getSlots())) : std::nullopt;
-}
-
-/// Whether the first token cannot see the second.
-static bool looksCausal(AttentionOp attention) {
-  Sizes sizes;
-  auto setFew = [&](Value tensor) {
-    product(getShape(tensor)).forEachSymbol([&](const Atom *symbol) {
-      sizes.values[symbol] = 4;
-    });
-  };
-  setFew(attention.getQuery());
-  for (RouteOp route : attention->getBlock()->getOps<RouteOp>()) {
-    setFew(route.getScores());
-    setFew(route.getRows());
-  }
-  return hidesKey(attention.getMasks(), 0, 1, sizes);
-}
-
 /// The ops that compute `value`, which is a route's operand, from the stream.
 static OpSet getRouterOps(RouteOp route, Value value, Value stream) {
   OpSet ops = getAncestors(value);

@@ -4,7 +4,6 @@
 #define MOD_LIB_DIALECT_MOD_TRANSFORMS_ANALYSIS_COST_H
 
 #include "Blocks.h"
-#include "mod/Dialect/NN/Evaluate.h"
 
 namespace mod {
 
@@ -23,17 +22,6 @@ struct BlockCost {
 };
 
 BlockCost measureBlock(const TransformerBlock &block);
-
-/// Values for a model's symbols. Any other, such as a cache's length, is 0.
-struct Sizes final : nn::Probe {
-  int64_t operator()(const Dim &dim) const;
-  Dim bind(const Dim &size) const override { return (*this)(size); }
-  /// As if every token were selected.
-  std::optional<nn::Scalar> guess(mlir::Operation *op,
-                                  ArrayRef<Dim> index) const override;
-
-  llvm::DenseMap<const Atom *, int64_t> values;
-};
 
 } // namespace mod
 

@@ -60,6 +60,25 @@ SmallVector<Value> mod::findCuts(Value from, mlir::ValueRange to) {
   return cuts;
 }
 
+ValueSet mod::follow(mlir::ValueRange roots,
+                     function_ref<bool(mlir::OpOperand &)> passes) {
+  ValueSet found(roots.begin(), roots.end());
+  for (size_t next = 0; next < found.size(); ++next)
+    for (mlir::OpOperand &use : found[next].getUses())
+      if (passes(use))
+        found.insert_range(use.getOwner()->getResults());
+  return found;
+}
+
+ValueSet mod::findActivations(mlir::func::FuncOp model) {
+  SmallVector<Value> products;
+  for (Operation &op : model.getOps())
+    if (llvm::isa<MatMulOp, ConvOp, NormOp>(op))
+      products.push_back(op.getResult(0));
+  return follow(products,
+                [](mlir::OpOperand &use) { return isFloat(use.get()); });
+}
+
 bool mod::isPassive(Operation *op) {
   return llvm::isa_and_present<ReshapeOp, TransposeOp>(op) ||
          (op && getMap(op->getResult(0), Fn::Cast));

@@ -9,6 +9,7 @@
 namespace mod {
 
 using OpSet = llvm::SetVector<mlir::Operation *>;
+using ValueSet = llvm::SetVector<mlir::Value>;
 
 /// The ops that use `value`, directly or not, in order.
 OpSet getDescendants(mlir::Value value);
@@ -21,6 +22,12 @@ bool hasProduct(mlir::Value from, mlir::Value to);
 /// The values that every path from `from` to `to` goes through, in order, less
 /// those that are only views or casts.
 SmallVector<mlir::Value> findCuts(mlir::Value from, mlir::ValueRange to);
+
+/// `roots`, and the results of the uses that `passes` lets them reach.
+ValueSet follow(mlir::ValueRange roots,
+                function_ref<bool(mlir::OpOperand &)> passes);
+/// The values that a product or a norm has had a part in.
+ValueSet findActivations(mlir::func::FuncOp model);
 
 /// Whether `op` passes its first operand on, in another layout or type.
 bool isPassive(mlir::Operation *op);

@@ -190,8 +190,8 @@ void TokenLayouts::propagate(const OpSet &ops) {
   }
 }
 
-TokenLayouts::TokenLayouts(const TransformerBlock &block, const OpSet &ops)
-    : selfAttention(block.attention) {
+llvm::Expected<TokenLayouts> TokenLayouts::find(const TransformerBlock &block,
+                                                const OpSet &ops) {
   Shape shape = getShape(block.input);
   auto place = [](int64_t axis, const Dim &stride, const Dim &size) {
     return size == 1 ? Place{-1, 1, 1} : Place{axis, stride, size};
@@ -211,20 +211,27 @@ TokenLayouts::TokenLayouts(const TransformerBlock &block, const OpSet &ops)
   for (const TokenLayout &candidate : candidates) {
     if ((candidate.token.axis < 0) != (length == 1))
       continue;
-    entries[block.input] = {candidate};
-    propagate(ops);
-    if (entries.at(result).layout)
-      return;
-    culprit = culprit ? culprit : entries.at(result).culprit;
+    TokenLayouts layouts;
+    layouts.selfAttention = block.attention;
+    layouts.entries[block.input] = {candidate};
+    layouts.propagate(ops);
+    if (layouts.entries.at(result).layout)
+      return layouts;
+    culprit = culprit ? culprit : layouts.entries.at(result).culprit;
   }
-  require(culprit, "expected an input of sequences, tokens and features, got ",
-          toString(shape));
-  fail(describe(culprit), " mixes tokens");
+  if (culprit)
+    return refuse(describe(culprit), " mixes tokens");
+  return refuse("expected an input of sequences, tokens and features, got ",
+                toString(shape));
+}
+
+llvm::Error TokenLayouts::checkApart(Value value) const {
+  const Entry &entry = entries.at(value);
+  return entry.layout ? llvm::Error::success()
+                      : refuse(describe(entry.culprit), " mixes tokens");
 }
 
 const TokenLayout &TokenLayouts::get(Value value) const {
-  const Entry &entry = entries.at(value);
-  if (!entry.layout)
-    fail(describe(entry.culprit), " mixes tokens");
-  return *entry.layout;
+  orFail(checkApart(value));
+  return *entries.at(value).layout;
 }

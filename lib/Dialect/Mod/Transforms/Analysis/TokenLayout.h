@@ -39,12 +39,15 @@ struct TokenLayout {
 /// The layouts of a block's values.
 class TokenLayouts {
 public:
-  /// Throws if the input's layout cannot be found.
-  TokenLayouts(const TransformerBlock &block, const OpSet &ops);
+  /// Refuses if the input's layout cannot be found.
+  static llvm::Expected<TokenLayouts> find(const TransformerBlock &block,
+                                           const OpSet &ops);
 
   /// Whether `value` depends on the block's input.
   bool isInside(mlir::Value value) const { return entries.contains(value); }
-  /// Throws, naming the node at fault, if `value` mixes tokens.
+  /// Refuses, naming the node at fault, if `value` mixes tokens.
+  llvm::Error checkApart(mlir::Value value) const;
+  /// Throws in that case.
   const TokenLayout &get(mlir::Value value) const;
 
 private:

@@ -25,8 +25,6 @@ using mlir::Operation;
 using mlir::Value;
 using mlir::func::FuncOp;
 
-using ValueSet = llvm::SetVector<Value>;
-
 //===----------------------------------------------------------------------===//
 // Finding the cache
 //===----------------------------------------------------------------------===//
@@ -95,6 +93,33 @@ Cache::Cache(FuncOp model)
     outputs[i] = isFloat(output) && !sources.empty() &&
                  llvm::set_is_subset(sources, cached);
   }
+  if (outputs.all())
+    outputs.reset();
+}
+
+/// Adds the inputs that only a merged decoder's second graph reads, and the
+/// condition.
+static CachePorts getPorts(FuncOp model, const Cache &cache) {
+  CachePorts ports{cache.inputs, cache.outputs, std::nullopt};
+  auto branches = getBranches(model);
+  if (branches.size() == 1)
+    return ports;
+  StringRef condition =
+      branches[1]->getParentOp()->getAttrOfType<mlir::StringAttr>(
+          ModDialect::conditionAttr);
+  for (unsigned i = 0; i < model.getNumArguments(); ++i) {
+    if (!model.getArgument(i).use_empty())
+      continue;
+    if (getInputName(model, i) == condition)
+      ports.condition = i;
+    ports.inputs[i] =
+        ports.condition == i || !branches[1].getArgument(i).use_empty();
+  }
+  return ports;
+}
+
+CachePorts mod::findCachePorts(FuncOp model) {
+  return getPorts(model, Cache(model));
 }
 
 //===----------------------------------------------------------------------===//
@@ -198,30 +223,11 @@ static void empty(FuncOp model, const Cache &cache) {
   }
 }
 
-/// Keeps the graph for an empty cache. Returns the inputs that only the other
-/// one reads, and the condition.
-static llvm::BitVector dropSecondBranch(FuncOp model) {
-  llvm::BitVector dropped(model.getNumArguments());
-  auto branches = getBranches(model);
-  if (branches.size() == 1)
-    return dropped;
-  Operation *nested = branches[1]->getParentOp();
-  StringRef condition =
-      nested->getAttrOfType<mlir::StringAttr>(ModDialect::conditionAttr);
-  for (unsigned i = 0; i < model.getNumArguments(); ++i)
-    dropped[i] = model.getArgument(i).use_empty() &&
-                 (getInputName(model, i) == condition ||
-                  !branches[1].getArgument(i).use_empty());
-  nested->erase();
-  return dropped;
-}
-
 bool mod::dropCache(FuncOp model) {
-  llvm::BitVector inputs = dropSecondBranch(model);
   Cache cache(model);
-  inputs |= cache.inputs;
-  if (cache.outputs.all())
-    cache.outputs.reset();
+  llvm::BitVector inputs = getPorts(model, cache).inputs;
+  if (auto branches = getBranches(model); branches.size() > 1)
+    branches[1]->getParentOp()->erase();
   if (inputs.none() && cache.outputs.none())
     return false;
 

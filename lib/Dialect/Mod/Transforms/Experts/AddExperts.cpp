@@ -5,8 +5,8 @@
 #include "../Routing/RoutedClone.h"
 #include "../Routing/Router.h"
 #include "mod/Dialect/Mod/Branches.h"
+#include "mod/Dialect/Mod/Parameters.h"
 #include "mod/Dialect/Mod/Passes.h"
-#include "mod/Dialect/NN/Parameters.h"
 
 namespace mod {
 #define GEN_PASS_DEF_ADDEXPERTSPASS
@@ -90,7 +90,8 @@ static void addExperts(mlir::func::FuncOp model, TransformerBlock block,
                            parameters, copies));
   }
   outputs.push_back(mlp.sum);
-  TokenLayouts layouts(block, getOpsBetween(block.input, outputs));
+  TokenLayouts layouts =
+      orFail(TokenLayouts::find(block, getOpsBetween(block.input, outputs)));
   outputs.pop_back();
   for (Value value : {mlp.input, mlp.sum})
     require(holdsRows(value, layouts.get(value), getDim(block.input, -1)),
@@ -98,8 +99,7 @@ static void addExperts(mlir::func::FuncOp model, TransformerBlock block,
 
   RouterId id{toText(number, ".experts"), number, RoutedUnit::Expert,
               settings.seed};
-  Builder b(builder, mlir::NameLoc::get(builder.getStringAttr(
-                         toText(routerPrefix, id.label))));
+  Builder b(builder, mlir::NameLoc::get(builder.getStringAttr(id.getName())));
   Value x = toRows(b, mlp.input, layouts.get(mlp.input));
   Value y = toRows(b, mlp.stream, layouts.get(mlp.sum));
   Value scores =

@@ -1,7 +1,9 @@
 //===- Report.cpp - The cost of each block, dense and routed --------------===//
 
 #include "../Analysis/Cost.h"
+#include "../Analysis/Sizes.h"
 #include "../Options.h"
+#include "RouteJson.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Builder.h"
 
@@ -100,14 +102,9 @@ static json::Object toJson(const Row &row) {
 }
 
 static json::Object toJson(RouteOp route, int64_t tokens) {
-  return json::Object{{"name", route.getLabel()},
-                      {"unit", stringifyRoutedUnit(route.getUnit())},
-                      {"select", stringifySelection(route.getSelect())},
-                      {"capacity", route.getCapacity()},
-                      {"keep_first", route.getKeepFirst()},
-                      {"keep_last", route.getKeepLast()},
-                      {"predictor", bool(route.getLogits())},
-                      {"tokens", tokens}};
+  json::Object router = describeRoute(route);
+  router["tokens"] = tokens;
+  return router;
 }
 
 static void printJson(ArrayRef<Row> rows, const Row &total, int64_t batch,

@@ -13,17 +13,20 @@ using namespace mod::nn;
 using mlir::Operation;
 using mlir::Value;
 
+namespace {
+/// How a unit's ops divide into routed and dense ones.
+struct UnitPlan {
+  OpSet ops, dense;
+  TokenLayouts layouts;
+};
+} // namespace
+
 /// The ops up to a unit's output that still run on every token.
 static OpSet getDenseOps(const TransformerBlock &block, const Unit &unit,
                          const OpSet &ops, Keys keys, int64_t window) {
   SmallVector<Value> needed = {unit.base};
   if (unit.kind == RoutedUnit::Mlp)
     return getAncestors(needed);
-  for (Operation *op : ops)
-    require(!llvm::isa<AttentionOp>(op) || op == block.attention ||
-                keys == Keys::Routed ||
-                !ops.contains(op->getOperand(1).getDefiningOp()),
-            describe(op), " needs the keys of skipped tokens; use keys=routed");
   AttentionOp attention = block.attention;
   llvm::append_range(needed, attention.getMasks());
   if (keys == Keys::All || (keys == Keys::Router && window))
@@ -41,19 +44,75 @@ static OpSet getDenseOps(const TransformerBlock &block, const Unit &unit,
   return getAncestors(needed);
 }
 
-/// Throws if something outside the unit reads a value that routing leaves
+/// Refuses if something outside the unit reads a value that routing leaves
 /// uncomputed for skipped tokens.
-static void checkEscapes(const TransformerBlock &block, const Unit &unit,
-                         const OpSet &ops, const OpSet &dense, Keys keys) {
+static llvm::Error checkEscapes(const TransformerBlock &block, const Unit &unit,
+                                const UnitPlan &plan, Keys keys) {
   OpSet ahead = getAncestors(block.attention->getOperands());
-  for (Operation *op : ops) {
-    if (dense.contains(op) || op == unit.output.getDefiningOp())
+  for (Operation *op : plan.ops) {
+    if (plan.dense.contains(op) || op == unit.output.getDefiningOp())
       continue;
     for (Operation *user : op->getUsers())
-      require(ops.contains(user), "the result of ", describe(op),
-              " is used outside it",
-              keys != Keys::All && ahead.contains(op) ? "; use keys=all" : "");
+      if (!plan.ops.contains(user))
+        return refuse("the result of ", describe(op), " is used outside it",
+                      keys != Keys::All && ahead.contains(op) ? "; use keys=all"
+                                                              : "");
   }
+  return llvm::Error::success();
+}
+
+/// Refuses unless routing the queries of `op` also says which keys to keep.
+static llvm::Error checkKeys(AttentionOp op, const TokenLayouts &layouts) {
+  for (Value x : {Value(op), Value(op.getKey()), Value(op.getValue())}) {
+    if (layouts.isInside(x))
+      if (llvm::Error refusal = layouts.checkApart(x))
+        return refusal;
+    if (!layouts.isInside(x) || layouts.get(x) != layouts.get(op))
+      return refuse("the keys of ", describe(op),
+                    " are not its queries' tokens");
+  }
+  return llvm::Error::success();
+}
+
+/// Changes nothing, and finds every reason not to route the unit.
+static llvm::Expected<UnitPlan> planUnit(const TransformerBlock &block,
+                                         const Unit &unit, Keys keys,
+                                         int64_t window) {
+  OpSet ops = getOpsBetween(block.input, unit.output);
+  auto selfAttentions = llvm::filter_to_vector(ops, [&](Operation *op) {
+    return llvm::isa<AttentionOp>(op) &&
+           ops.contains(op->getOperand(1).getDefiningOp());
+  });
+  for (Operation *op : selfAttentions)
+    if (op != block.attention && keys != Keys::Routed &&
+        unit.kind != RoutedUnit::Mlp)
+      return refuse(describe(op),
+                    " needs the keys of skipped tokens; use keys=routed");
+
+  llvm::Expected<TokenLayouts> layouts = TokenLayouts::find(block, ops);
+  if (!layouts)
+    return layouts.takeError();
+  for (Value value : {unit.base, unit.output}) {
+    if (llvm::Error refusal = layouts->checkApart(value))
+      return refusal;
+    if (!holdsRows(value, layouts->get(value), getDim(block.input, -1)))
+      return refuse("its output is not laid out as its input is");
+  }
+  UnitPlan plan{ops, getDenseOps(block, unit, ops, keys, window),
+                std::move(*layouts)};
+  if (llvm::Error refusal = checkEscapes(block, unit, plan, keys))
+    return refusal;
+  for (Operation *op : selfAttentions)
+    if (keys != Keys::All && !plan.dense.contains(op))
+      if (llvm::Error refusal =
+              checkKeys(llvm::cast<AttentionOp>(op), plan.layouts))
+        return refusal;
+  return plan;
+}
+
+llvm::Error mod::checkWhollyRoutable(TransformerBlock block) {
+  Unit whole = findUnits(block, RoutedUnit::Block)[0];
+  return planUnit(block, whole, Keys::Routed, /*window=*/0).takeError();
 }
 
 /// Returns the unit's route, and then that of its keys if they have their own.
@@ -62,17 +121,11 @@ static SmallVector<RouteOp> route(const TransformerBlock &block,
                                   Capacity capacity, const BlockRouting &wanted,
                                   const RoutingSettings &settings) {
   Keys keys = unit.kind == RoutedUnit::Mlp ? Keys::All : wanted.keys;
-  OpSet ops = getOpsBetween(block.input, unit.output);
-  OpSet dense = getDenseOps(block, unit, ops, keys, settings.window);
-  TokenLayouts layouts(block, ops);
-  for (Value value : {unit.base, unit.output})
-    require(holdsRows(value, layouts.get(value), getDim(block.input, -1)),
-            "its output is not laid out as its input is");
-  checkEscapes(block, unit, ops, dense, keys);
+  auto [ops, dense, layouts] =
+      orFail(planUnit(block, unit, keys, settings.window));
 
   mlir::OpBuilder builder(unit.output.getDefiningOp());
-  Builder b(builder, mlir::NameLoc::get(builder.getStringAttr(
-                         toText(routerPrefix, id.label))));
+  Builder b(builder, mlir::NameLoc::get(builder.getStringAttr(id.getName())));
   mlir::Type element = getElement(unit.output);
   Value x = toRows(b, unit.input, layouts.get(unit.input));
   Value base = b.cast(unit.base == unit.input

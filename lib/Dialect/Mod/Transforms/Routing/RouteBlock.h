@@ -25,6 +25,9 @@ struct RoutingSettings {
   int64_t seed, window;
 };
 
+/// Says why the block cannot be routed as one unit, with routed keys.
+llvm::Error checkWhollyRoutable(TransformerBlock block);
+
 /// Throws if the block cannot be routed soundly.
 void routeBlock(mlir::func::FuncOp model, TransformerBlock block,
                 int64_t number, const BlockRouting &wanted,

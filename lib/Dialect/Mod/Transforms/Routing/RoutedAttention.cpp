@@ -32,12 +32,6 @@ static Value mergeHeads(Builder &b, Value x) {
   return b.reshapeAxes(x, 2, getRank(x) - 1, heads);
 }
 
-Value RoutedClone::getHeads(Builder &b, AttentionOp op, Value x) {
-  require(layouts.isInside(x) && layouts.get(x) == layouts.get(op),
-          "the keys of ", describe(op), " are not its queries' tokens");
-  return mergeHeads(b, get(x));
-}
-
 /// Under a window, the keys are all tokens and then the kept ones. Masks show
 /// the first only near a query, and the second only elsewhere, so the tiles
 /// that are computed are a band and the kept keys.
@@ -50,10 +44,11 @@ Value RoutedClone::clone(Builder &b, AttentionOp op) {
   RouteOp kept = layouts.isInside(op.getKey()) ? keys.route : RouteOp();
   RoutedClone other(builder, layouts, kept, dense);
   RoutedClone &keyClone = kept == route ? *this : other;
-  Value q = getHeads(b, op, op.getQuery());
-  Value k = kept ? keyClone.getHeads(b, op, op.getKey()) : getAll(op.getKey());
+  Value q = mergeHeads(b, get(op.getQuery()));
+  Value k =
+      kept ? mergeHeads(b, keyClone.get(op.getKey())) : getAll(op.getKey());
   Value v =
-      kept ? keyClone.getHeads(b, op, op.getValue()) : getAll(op.getValue());
+      kept ? mergeHeads(b, keyClone.get(op.getValue())) : getAll(op.getValue());
   if (kept && keys.gates)
     v = b.mul(v,
               b.cast(b.reshapeAxes(keys.gates, 2, 2, {1, 1}), getElement(v)));

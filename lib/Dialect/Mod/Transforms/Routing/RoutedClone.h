@@ -55,7 +55,6 @@ private:
 
   // RoutedAttention.cpp
   Value clone(nn::Builder &b, nn::AttentionOp op);
-  Value getHeads(nn::Builder &b, nn::AttentionOp op, Value x);
 
   mlir::OpBuilder &builder;
   const TokenLayouts &layouts;

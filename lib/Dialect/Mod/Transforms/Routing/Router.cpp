@@ -57,9 +57,10 @@ Value mod::buildScores(Builder &b, Value x, Router router, const RouterId &id) {
   if (router == Router::Random)
     return buildRandomScores(b, x, engine);
 
-  std::string name = toText(routerPrefix, id.label);
-  Value weight = b.weight(name + ".weight", drawWeights(engine, getWidth(x)));
-  Value bias = b.weight(name + ".bias", makeZeros(1));
+  std::string name = id.getName();
+  Value weight =
+      addWeight(b, name + ".weight", drawWeights(engine, getWidth(x)));
+  Value bias = addWeight(b, name + ".bias", makeZeros(1));
   x = b.toF32(x);
   Value scores = b.matmul(x, b.unsqueeze(weight, 1));
   if (router == Router::Normed) {
@@ -72,11 +73,11 @@ Value mod::buildScores(Builder &b, Value x, Router router, const RouterId &id) {
 Value mod::buildExpertScores(Builder &b, Value x, int64_t experts, bool hasNoOp,
                              const RouterId &id) {
   std::mt19937_64 engine = makeEngine(id, /*isPredictor=*/false);
-  std::string name = toText(routerPrefix, id.label);
+  std::string name = id.getName();
   int64_t entries = experts + hasNoOp;
-  Value weight =
-      b.weight(name + ".weight", drawWeights(engine, {getWidth(x), entries}));
-  Value bias = b.weight(name + ".bias", makeZeros(experts));
+  Value weight = addWeight(b, name + ".weight",
+                           drawWeights(engine, {getWidth(x), entries}));
+  Value bias = addWeight(b, name + ".bias", makeZeros(experts));
   Value logits = b.matmul(b.toF32(x), weight);
 
   // Each expert's logit, less the log of the sum of the others' exponentials.
@@ -111,19 +112,20 @@ static Value buildLogits(RouteOp route, const RouterId &id) {
   mlir::OpBuilder builder(route);
   Builder b(builder, route.getLoc());
   std::mt19937_64 engine = makeEngine(id, /*isPredictor=*/true);
-  std::string name = toText(routerPrefix, id.label, ".predictor.");
+  std::string name = id.getName() + ".predictor.";
   int64_t width = getWidth(x), hidden = std::clamp<int64_t>(width / 8, 16, 128);
 
   Value y = b.map(Fn::StopGradient, b.toF32(x));
-  y = b.matmul(y, b.weight(name + "hidden.weight",
-                           drawWeights(engine, {width, hidden})));
+  y = b.matmul(y, addWeight(b, name + "hidden.weight",
+                            drawWeights(engine, {width, hidden})));
   if (rms)
     y = b.div(y, b.map(Fn::StopGradient, rms));
-  y = b.add(y, b.weight(name + "hidden.bias", makeZeros(hidden)));
+  y = b.add(y, addWeight(b, name + "hidden.bias", makeZeros(hidden)));
   y = b.map(Fn::Relu, y);
-  Value weight = b.weight(name + "output.weight", drawWeights(engine, hidden));
+  Value weight =
+      addWeight(b, name + "output.weight", drawWeights(engine, hidden));
   y = b.squeeze(b.matmul(y, b.unsqueeze(weight, 1)), 2);
-  return b.add(y, b.weight(name + "output.bias", makeZeros(1)));
+  return b.add(y, addWeight(b, name + "output.bias", makeZeros(1)));
 }
 
 bool mod::setSelection(RouteOp route, Selection select, int64_t seed) {

@@ -14,6 +14,9 @@ struct RouterId {
   int64_t block;
   RoutedUnit unit;
   int64_t seed, expert = 0;
+
+  /// Names its ops, and begins the names of its parameters.
+  std::string getName() const { return "mod.router." + label; }
 };
 
 /// The B x S scores of `x`, which is B x S x D, from a new router.

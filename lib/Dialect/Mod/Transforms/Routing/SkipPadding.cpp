@@ -19,18 +19,21 @@ static bool wastesWork(const TransformerBlock &block) {
          llvm::none_of(block.getOps(), llvm::IsaPred<GatherOp, nn::ArgSortOp>);
 }
 
-/// Throws if any block cannot be routed.
-static void skipPadding(mlir::func::FuncOp model) {
-  Capacity all = Capacity::parse("1");
-  BlockRouting whole{{RoutedUnit::Block}, {all}, Keys::Routed, all};
-  RoutingSettings everyToken{Selection::Threshold, 0, 0, Gate::One,
-                             Router::None};
-  SmallVector<TransformerBlock> blocks = findBlocks(model);
-  rewriteApart(model, blocks, [&] {
-    for (int64_t number : llvm::reverse(llvm::seq(std::ssize(blocks))))
-      if (wastesWork(blocks[number]))
-        routeBlock(model, blocks[number], number, whole, everyToken);
-  });
+/// All of the model's blocks, if each that wastes work can be routed. One that
+/// cannot may read what the others leave at padded positions.
+static llvm::Expected<SmallVector<TransformerBlock>>
+findRoutableBlocks(mlir::func::FuncOp model) {
+  if (nn::hasGradients(model))
+    return refuse("the model has gradients");
+  llvm::Expected<SmallVector<TransformerBlock>> blocks = lookForBlocks(model);
+  if (!blocks)
+    return blocks;
+  for (auto [number, block] : llvm::enumerate(*blocks))
+    if (wastesWork(block))
+      if (llvm::Error refusal = checkWhollyRoutable(block))
+        return refuse("cannot route block ", number, ": ",
+                      llvm::toString(std::move(refusal)));
+  return blocks;
 }
 
 namespace {
@@ -38,15 +41,26 @@ struct SkipPadding final
     : nn::ModelPass<mod::impl::SkipPaddingPassBase<SkipPadding>> {
   void run(mlir::func::FuncOp model) override {
     auto routes = model.getOps<RouteOp>();
-    if (nn::hasGradients(model) ||
-        llvm::none_of(routes, [](RouteOp r) { return r.isDepth(); }))
+    if (llvm::none_of(routes, [](RouteOp r) { return r.isDepth(); }))
       return;
-    mlir::OwningOpRef<mlir::func::FuncOp> original = model.clone();
-    try {
-      skipPadding(model);
-    } catch (const Error &) {
-      model.getBody().takeBody(original->getBody());
+    nn::removeDeadOps(model);
+    auto blocks = findRoutableBlocks(model);
+    if (!blocks) {
+      mlir::emitRemark(getOperation().getLoc())
+          << "any dense blocks still run on padding: "
+          << llvm::toString(blocks.takeError());
+      return;
     }
+
+    Capacity all = Capacity::parse("1");
+    BlockRouting whole{{RoutedUnit::Block}, {all}, Keys::Routed, all};
+    RoutingSettings everyToken{Selection::Threshold, 0, 0, Gate::One,
+                               Router::None};
+    rewriteApart(model, *blocks, [&] {
+      for (int64_t number : llvm::reverse(llvm::seq(std::ssize(*blocks))))
+        if (wastesWork((*blocks)[number]))
+          routeBlock(model, (*blocks)[number], number, whole, everyToken);
+    });
   }
 };
 } // namespace

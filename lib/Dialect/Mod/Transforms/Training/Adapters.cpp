@@ -5,6 +5,7 @@
 #include "../Weights/NewWeights.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/Mod/Routers.h"
 #include "mod/Dialect/NN/Builder.h"
 #include "llvm/Support/xxhash.h"
 
@@ -20,9 +21,12 @@ using mlir::Operation;
 using mlir::Value;
 using mlir::func::FuncOp;
 
-static constexpr llvm::StringLiteral adapterPrefix = "mod.adapter.";
-
 namespace {
+struct Adapter {
+  WeightOp down, up;
+  bool operator==(const Adapter &) const = default;
+};
+
 /// The uses of a weight, as the right operand of products.
 struct Uses {
   SmallVector<MatMulOp> products;
@@ -53,7 +57,7 @@ private:
 } // namespace
 
 static std::string getFactorName(WeightOp weight, StringRef factor) {
-  return toText(adapterPrefix, weight.getName(), ".", factor);
+  return toText("mod.adapter.", weight.getName(), ".", factor);
 }
 
 static void adapt(WeightOp weight, ArrayRef<MatMulOp> products, int64_t rank,
@@ -63,9 +67,10 @@ static void adapt(WeightOp weight, ArrayRef<MatMulOp> products, int64_t rank,
   mlir::OpBuilder builder(weight);
   Builder b(builder, weight.getLoc());
   std::mt19937_64 engine(llvm::xxh3_64bits(weight.getName()) + seed);
-  Value down = b.weight(getFactorName(weight, "down"),
-                        drawWeights(engine, {shape[0], rank}));
-  Value up = b.weight(getFactorName(weight, "up"), makeZeros({rank, shape[1]}));
+  Value down = addWeight(b, getFactorName(weight, "down"),
+                         drawWeights(engine, {shape[0], rank}));
+  Value up =
+      addWeight(b, getFactorName(weight, "up"), makeZeros({rank, shape[1]}));
   for (MatMulOp product : products) {
     builder.setInsertionPointAfter(product);
     b.loc = product.getLoc();
@@ -101,35 +106,46 @@ static HostTensor addProduct(const HostTensor &matrix, const HostTensor &down,
       .convert(matrix.getDType());
 }
 
-/// Makes the users of `product` + its adapter use `product` alone. Returns the
-/// adapter's two factors, or nulls.
-static std::pair<WeightOp, WeightOp> bypassAdapter(MatMulOp product,
-                                                   WeightOp weight) {
-  auto getFactor = [&](MatMulOp op, StringRef name) {
-    WeightOp factor = op ? op.getRhs().getDefiningOp<WeightOp>() : nullptr;
-    return factor && factor.getName() == getFactorName(weight, name)
-               ? factor
-               : WeightOp();
-  };
+/// Whether `a` and `b` hold the same elements, but for casts.
+static bool areSame(Value a, Value b) {
+  if (getShape(a) != getShape(b))
+    return false;
+  for (Value *x : {&a, &b})
+    while (getMap(*x, Fn::Cast) || x->getDefiningOp<ReshapeOp>())
+      *x = x->getDefiningOp()->getOperand(0);
+  if (a == b)
+    return true;
+  // Routing may have gathered a value and its cast apart.
+  Operation *first = a.getDefiningOp(), *second = b.getDefiningOp();
+  return llvm::isa_and_present<GatherOp, TransposeOp>(first) && second &&
+         first->getName() == second->getName() &&
+         first->getAttrDictionary() == second->getAttrDictionary() &&
+         llvm::equal(first->getOperands(), second->getOperands(), areSame);
+}
+
+/// Makes the users of `x . W + (x . down) . up` use `product`, its first term,
+/// alone. Returns the adapter, whose factors are null if there is none.
+static Adapter bypassAdapter(MatMulOp product) {
   auto sum = product->hasOneUse()
                  ? llvm::dyn_cast<MapOp>(*product->user_begin())
                  : nullptr;
-  if (!sum || sum.getFn() != Fn::Add)
+  if (!sum || sum.getFn() != Fn::Add || getRank(product.getRhs()) != 2)
     return {};
   Value change = sum.getInputs()[sum.getInputs()[0] == product.getResult()];
+  if (change.getType() != product.getType())
+    return {};
   if (MapOp cast = getMap(change, Fn::Cast))
     change = cast.getInputs()[0];
   auto second = change.getDefiningOp<MatMulOp>();
-  WeightOp up = getFactor(second, "up");
-  WeightOp down =
-      up ? getFactor(second.getLhs().getDefiningOp<MatMulOp>(), "down") : up;
-  if (down)
-    sum.replaceAllUsesWith(product.getResult());
+  auto first = second ? second.getLhs().getDefiningOp<MatMulOp>() : second;
+  if (!first || !areSame(first.getLhs(), product.getLhs()))
+    return {};
+  auto down = first.getRhs().getDefiningOp<WeightOp>(),
+       up = second.getRhs().getDefiningOp<WeightOp>();
+  if (!down || !up || getRank(down) != 2 || getRank(up) != 2)
+    return {};
+  sum.replaceAllUsesWith(product.getResult());
   return {down, up};
-}
-
-static bool isAdapter(WeightOp weight) {
-  return weight.getName().starts_with(adapterPrefix);
 }
 
 namespace {
@@ -140,18 +156,17 @@ struct AddAdapters final
   void runOnBranch(FuncOp model) override {
     int64_t width = OptionText(rank, "16").asInteger(1),
             start = OptionText(seed, "0").asInteger(0);
-    require(llvm::none_of(model.getOps<WeightOp>(), isAdapter),
-            "the model has adapters already");
     removeRedundancy(model);
     OpSet inside;
     for (const TransformerBlock &block : findBlocks(model))
       inside.set_union(block.getOps());
 
+    llvm::DenseSet<Value> routers = findRouterWeights(model);
     bool any = false;
     for (WeightOp weight : llvm::to_vector(model.getOps<WeightOp>())) {
       Uses uses(weight);
       if (getRank(weight) != 2 || !isFloat(weight) || !uses.areAlike() ||
-          weight.getName().starts_with(routerPrefix) ||
+          routers.contains(weight) ||
           llvm::min_element(weight.getType().getShape())[0] <= width ||
           !llvm::all_of(uses.products,
                         [&](MatMulOp op) { return inside.contains(op); }))
@@ -172,12 +187,10 @@ struct MergeAdapters final
     for (FuncOp branch : getBranches(model)) {
       for (WeightOp weight : branch.getOps<WeightOp>()) {
         Uses uses(weight);
-        auto adapters = llvm::map_to_vector(
-            uses.products, [&](auto op) { return bypassAdapter(op, weight); });
-        auto isThere = [](const auto &pair) { return bool(pair.first); };
-        if (llvm::none_of(adapters, isThere))
+        auto adapters = llvm::map_to_vector(uses.products, bypassAdapter);
+        if (llvm::all_of(adapters, [](Adapter each) { return !each.down; }))
           continue;
-        require(uses.areAlike() && llvm::all_of(adapters, isThere), "weight '",
+        require(uses.areAlike() && llvm::all_equal(adapters), "weight '",
                 weight.getName(), "' is also used without its adapter");
         auto [down, up] = adapters[0];
         factors.insert_range(ArrayRef{down.getName(), up.getName()});
@@ -187,11 +200,9 @@ struct MergeAdapters final
                                               getData(up), uses.anyTransposed));
       }
       removeDeadOps(branch);
-      for (WeightOp weight : branch.getOps<WeightOp>())
-        require(!isAdapter(weight), "cannot find the product that '",
-                weight.getName(), "' belongs to");
     }
     require(!merged.empty(), "the model has no adapters");
+    getOperation().walk([&](WeightOp used) { factors.erase(used.getName()); });
     for (StringRef name : factors.keys())
       weights.erase(name.str());
   }

@@ -25,3 +25,11 @@ HostTensor mod::makeZeros(llvm::ArrayRef<int64_t> shape) {
   return {DType::F32, shape,
           std::string(HostTensor::getByteSize(DType::F32, shape), 0)};
 }
+
+mlir::Value mod::addWeight(nn::Builder &b, StringRef name,
+                           const HostTensor &data) {
+  for (nn::WeightOp other : b.builder.getBlock()->getOps<nn::WeightOp>())
+    require(other.getName() != name, "the model has a weight '", name,
+            "' already");
+  return b.weight(name, data);
+}

@@ -1,8 +1,8 @@
 //===- SaveWeights.cpp - Writing parameters to a file ---------------------===//
 
+#include "mod/Dialect/Mod/Parameters.h"
 #include "mod/Dialect/Mod/Passes.h"
 #include "mod/Dialect/NN/Model.h"
-#include "mod/Dialect/NN/Parameters.h"
 #include "mod/Support/Files.h"
 
 namespace mod {

@@ -1,26 +1,15 @@
 //===- Parameters.cpp - The weights that training changes -----------------===//
 
-#include "mod/Dialect/NN/Parameters.h"
+#include "mod/Dialect/Mod/Parameters.h"
 
+#include "Dataflow.h"
+#include "mod/Dialect/Mod/Routers.h"
 #include "llvm/Support/GlobPattern.h"
 
 using namespace mod;
 using namespace mod::nn;
 using mlir::Operation;
 using mlir::Value;
-
-using ValueSet = llvm::DenseSet<Value>;
-
-/// The values that a product or a norm has had a part in.
-static ValueSet findActivations(mlir::func::FuncOp model) {
-  ValueSet found;
-  for (Operation &op : model.getOps())
-    if (llvm::isa<MatMulOp, ConvOp, NormOp>(op) ||
-        llvm::any_of(op.getOperands(),
-                     [&](Value v) { return isFloat(v) && found.contains(v); }))
-      found.insert_range(op.getResults());
-  return found;
-}
 
 /// Whether `use` takes a function of position, as RoPE does its tables.
 static bool takesTable(mlir::OpOperand &use, const ValueSet &activations) {
@@ -35,7 +24,7 @@ static bool takesTable(mlir::OpOperand &use, const ValueSet &activations) {
   return getMap(result, Fn::Sin) || getMap(result, Fn::Cos);
 }
 
-SmallVector<WeightOp> nn::parametersOf(mlir::func::FuncOp model) {
+SmallVector<WeightOp> mod::parametersOf(mlir::func::FuncOp model) {
   // A mask is not learned, except for a bias that it looks up in a table.
   ValueSet activations = findActivations(model), learned, masks;
   learned.insert_range(model.front().getTerminator()->getOperands());
@@ -53,21 +42,32 @@ SmallVector<WeightOp> nn::parametersOf(mlir::func::FuncOp model) {
       (isMask ? masks : learned).insert(use.get());
     }
   }
+  llvm::DenseSet<Value> routers = findRouterWeights(model);
   return llvm::filter_to_vector(model.getOps<WeightOp>(), [&](WeightOp weight) {
-    return weight.getName().starts_with("mod.router.") ||
-           (isFloat(weight) && learned.contains(weight) &&
-            weight.getType().getNumElements() > 1);
+    if (routers.contains(weight))
+      return llvm::none_of(weight->getUsers(), llvm::IsaPred<DequantizeOp>);
+    return isFloat(weight) && learned.contains(weight) &&
+           weight.getType().getNumElements() > 1;
   });
 }
 
-bool nn::matchesGlob(StringRef glob, StringRef name) {
+size_t mod::countNorms(WeightOp weight) {
+  // Routing may apply one norm twice, to all tokens and to the routed ones.
+  llvm::DenseSet<mlir::Location> norms;
+  for (Operation *user : weight->getUsers())
+    if (llvm::isa<NormOp>(user))
+      norms.insert(user->getLoc());
+  return norms.size();
+}
+
+bool mod::matchesGlob(StringRef glob, StringRef name) {
   std::optional<llvm::GlobPattern> pattern =
       llvm::expectedToOptional(llvm::GlobPattern::create(glob));
   return name == glob || (pattern && pattern->match(name));
 }
 
-SmallVector<WeightOp> nn::findParameters(mlir::func::FuncOp model,
-                                         StringRef globs) {
+SmallVector<WeightOp> mod::findParameters(mlir::func::FuncOp model,
+                                          StringRef globs) {
   SmallVector<WeightOp> all = parametersOf(model);
   llvm::DenseSet<Operation *> chosen;
   for (StringRef glob : llvm::split(globs, ',')) {

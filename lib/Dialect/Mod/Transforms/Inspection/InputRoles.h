@@ -1,0 +1,35 @@
+//===- InputRoles.h - What each input is for --------------------*- C++ -*-===//
+
+#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_INSPECTION_INPUTROLES_H
+#define MOD_LIB_DIALECT_MOD_TRANSFORMS_INSPECTION_INPUTROLES_H
+
+#include "mod/Dialect/Mod/ModOps.h"
+
+namespace mod {
+
+/// `--mod-describe` says what they mean. An input with several has the last:
+/// tokens may also decide a mask, but a mask looks up no embedding.
+enum class InputRole : uint8_t {
+  Unused,
+  Other,
+  Features,
+  Mask,
+  InvertedMask,
+  Positions,
+  TokenTypes,
+  Tokens,
+  Controls,
+  Seed,
+  Gradient,
+  Cache,
+  Condition,
+};
+
+StringRef getName(InputRole role);
+
+/// One for each input, from dataflow alone.
+SmallVector<InputRole> findInputRoles(mlir::func::FuncOp model);
+
+} // namespace mod
+
+#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_INSPECTION_INPUTROLES_H
