@@ -22,12 +22,15 @@ using Substitutions = llvm::MapVector<const Atom *, Dim>;
 using Attributes = std::map<std::string, const onnx::AttributeProto *>;
 
 namespace {
-/// The value that a boolean input is taken to have. Thrown on meeting an `If`
-/// that needs one.
+/// The value that a boolean input is taken to have.
 struct Choice {
   std::string input;
   bool value = false;
 };
+
+/// What an attempt to import learns too late for the ops that it has built: an
+/// equality of sizes, or that an `If` needs a choice.
+using Discovery = std::variant<Equality, Choice>;
 
 /// The names that a graph or a function body can use.
 struct Scope {
@@ -49,17 +52,20 @@ struct Scope {
 class Importer {
 public:
   Importer(const Schema &schema, TensorReader &tensors, mlir::ModuleOp module,
-           const Choice *choice)
+           const std::optional<Choice> &choice)
       : schema(schema), tensors(tensors), module(module), choice(choice),
         builder(module.getBodyRegion()), weights(!schema.hasExplicitTies()) {}
-  void importModel(const onnx::GraphProto &graph,
-                   const Substitutions &substitutions);
+  /// Stops at a discovery, and leaves the module unfinished.
+  std::optional<Discovery> importModel(const onnx::GraphProto &graph,
+                                       const Substitutions &substitutions);
 
 private:
   Results importGraph(const onnx::GraphProto &graph, Scope &scope);
-  void importNode(const onnx::NodeProto &proto, Scope &scope);
+  void importNodes(const Nodes &nodes, Scope &scope);
+  void importNode(const onnx::NodeProto &proto, Node &node, StringRef name,
+                  Scope &scope);
   Results call(const onnx::FunctionProto &function, Node &node, Scope inner);
-  bool decide(Value condition);
+  Results importIf(Node &node, const Attributes &branches, const Scope &scope);
   Attribute decode(const onnx::AttributeProto &attribute, Node &node,
                    StringRef owner);
   mlir::Location locate(StringRef name) {
@@ -69,13 +75,14 @@ private:
   const Schema &schema;
   TensorReader &tensors;
   mlir::ModuleOp module;
-  const Choice *choice;
+  std::optional<Choice> choice;
   mlir::OpBuilder builder;
   mlir::func::FuncOp model;
   WeightTable weights;
   QuantizedValues quantized;
   Limits limits;
   unsigned callDepth = 0;
+  std::optional<Discovery> discovery;
 };
 } // namespace
 
@@ -117,8 +124,9 @@ Results Importer::call(const onnx::FunctionProto &function, Node &node,
   // An input that the caller left out stays absent in the body.
   for (auto [i, name] : llvm::enumerate(function.input()))
     inner.values[name] = node.optional(i);
-  for (const onnx::NodeProto &proto : function.node())
-    importNode(proto, inner);
+  importNodes(function.node(), inner);
+  if (discovery)
+    return {};
   Results results;
   for (const std::string &name : function.output())
     results.push_back(inner.lookup(name));
@@ -126,73 +134,94 @@ Results Importer::call(const onnx::FunctionProto &function, Node &node,
   return results;
 }
 
-bool Importer::decide(Value condition) {
-  if (std::optional<double> known = nn::getSplat(condition))
-    return *known != 0;
-  auto input = llvm::dyn_cast<mlir::BlockArgument>(condition);
-  require(!choice && input && nn::isBool(input) &&
-              product(nn::getShape(input)) == 1,
-          "a condition that static shapes do not decide is not supported, "
-          "unless it is the model's one boolean input");
-  throw Choice{nn::getInputName(model, input.getArgNumber())};
+Results Importer::importIf(Node &node, const Attributes &branches,
+                           const Scope &scope) {
+  std::optional<double> known = nn::getSplat(node.input(0));
+  if (!known) {
+    auto input = llvm::dyn_cast<mlir::BlockArgument>(node.input(0));
+    require(!choice && input && nn::isBool(input) &&
+                product(nn::getShape(input)) == 1,
+            "a condition that static shapes do not decide is not supported, "
+            "unless it is the model's one boolean input");
+    discovery = Choice{nn::getInputName(model, input.getArgNumber())};
+    return {};
+  }
+  auto branch = branches.find(*known != 0 ? "then_branch" : "else_branch");
+  require(branch != branches.end() && branch->second, "a branch is missing");
+  Scope inner{&scope, scope.attributes, scope.prefix};
+  return importGraph(branch->second->g(), inner);
 }
 
-void Importer::importNode(const onnx::NodeProto &proto, Scope &scope) {
-  std::string firstOutput = proto.output_size() ? proto.output(0) : "";
-  std::string name =
-      scope.prefix + (proto.name().empty() ? firstOutput : proto.name());
-  try {
-    Node node(nn::Builder(builder, locate(name)), model);
-    node.quantized = &quantized;
-    node.opset = schema.getOpset();
-    node.followsCache = choice && choice->value;
-    node.outputCount = proto.output_size();
-    require(node.outputCount > 0, "it has no outputs");
-    for (const std::string &input : proto.input()) {
-      bool absent = input.empty() ||
-                    (scope.values.contains(input) && !scope.values[input]);
-      node.inputs.push_back(absent ? Value() : scope.lookup(input));
-      require(!quantized.nibbles.contains(node.inputs.back()) ||
-                  proto.op_type() == "DequantizeLinear" ||
-                  proto.op_type() == "GatherBlockQuantized",
-              "its input '", input,
-              "' has 4 bits, which can only be dequantised");
-    }
-    Attributes attributes;
-    for (const onnx::AttributeProto &attribute : proto.attribute()) {
-      if (attribute.ref_attr_name().empty())
-        attributes[attribute.name()] = &attribute;
-      else if (scope.attributes.contains(attribute.ref_attr_name()))
-        attributes[attribute.name()] =
-            scope.attributes[attribute.ref_attr_name()];
-    }
+static StringRef getFirstOutput(const onnx::NodeProto &proto) {
+  return proto.output_size() ? StringRef(proto.output(0)) : "";
+}
 
-    Results results;
-    if (const auto *import = schema.findImporter(proto)) {
-      for (const auto &[key, attribute] : attributes)
-        node.attributes[key] =
-            decode(*attribute, node, scope.prefix + firstOutput);
-      results = (*import)(node);
-      node.checkAttributesUnderstood();
-    } else if (const onnx::FunctionProto *function =
-                   schema.findFunction(proto)) {
-      results = call(*function, node, {nullptr, attributes, name + "/"});
-    } else {
-      const auto *branch =
-          attributes[decide(node.input(0)) ? "then_branch" : "else_branch"];
-      require(branch, "a branch is missing");
-      Scope inner{&scope, scope.attributes, scope.prefix};
-      results = importGraph(branch->g(), inner);
+void Importer::importNode(const onnx::NodeProto &proto, Node &node,
+                          StringRef name, Scope &scope) {
+  node.quantized = &quantized;
+  node.opset = schema.getOpset();
+  node.followsCache = choice && choice->value;
+  node.outputCount = proto.output_size();
+  require(node.outputCount > 0, "it has no outputs");
+  for (const std::string &input : proto.input()) {
+    bool absent =
+        input.empty() || (scope.values.contains(input) && !scope.values[input]);
+    node.inputs.push_back(absent ? Value() : scope.lookup(input));
+    require(!quantized.nibbles.contains(node.inputs.back()) ||
+                proto.op_type() == "DequantizeLinear" ||
+                proto.op_type() == "GatherBlockQuantized",
+            "its input '", input,
+            "' has 4 bits, which can only be dequantised");
+  }
+  Attributes attributes;
+  for (const onnx::AttributeProto &attribute : proto.attribute()) {
+    if (attribute.ref_attr_name().empty())
+      attributes[attribute.name()] = &attribute;
+    else if (scope.attributes.contains(attribute.ref_attr_name()))
+      attributes[attribute.name()] =
+          scope.attributes[attribute.ref_attr_name()];
+  }
+
+  Results results;
+  if (const auto *import = schema.findImporter(proto)) {
+    for (const auto &[key, attribute] : attributes)
+      node.attributes[key] =
+          decode(*attribute, node, toText(scope.prefix, getFirstOutput(proto)));
+    results = (*import)(node);
+    node.checkAttributesUnderstood();
+  } else if (const onnx::FunctionProto *function = schema.findFunction(proto)) {
+    results = call(*function, node, {nullptr, attributes, toText(name, "/")});
+  } else {
+    results = importIf(node, attributes, scope);
+  }
+  if (discovery || node.equality)
+    return;
+  limits.addNode(proto.op_type(), node.inputs, results);
+  for (auto [i, output] : llvm::enumerate(proto.output())) {
+    require(output.empty() || (i < results.size() && results[i]), "output ", i,
+            " is not supported");
+    if (!output.empty())
+      scope.values[output] = results[i];
+  }
+}
+
+void Importer::importNodes(const Nodes &nodes, Scope &scope) {
+  for (const onnx::NodeProto &proto : nodes) {
+    std::string name =
+        toText(scope.prefix, proto.name().empty() ? getFirstOutput(proto)
+                                                  : StringRef(proto.name()));
+    Node node(nn::Builder(builder, locate(name)), model);
+    try {
+      importNode(proto, node, name, scope);
+    } catch (const Error &error) {
+      // With one size under two names, only the next attempt can judge it.
+      require(node.equality.has_value(), "node '", name, "' (",
+              Schema::getName(proto), "): ", error.what());
     }
-    limits.addNode(proto.op_type(), node.inputs, results);
-    for (auto [i, output] : llvm::enumerate(proto.output())) {
-      require(output.empty() || (i < results.size() && results[i]), "output ",
-              i, " is not supported");
-      if (!output.empty())
-        scope.values[output] = results[i];
-    }
-  } catch (const Error &error) {
-    fail("node '", name, "' (", Schema::getName(proto), "): ", error.what());
+    if (node.equality)
+      discovery = *node.equality;
+    if (discovery)
+      return;
   }
 }
 
@@ -207,8 +236,9 @@ Results Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
     if (hasNibbles(tensor))
       quantized.nibbles.insert(scope.values[tensor.name()]);
   }
-  for (const onnx::NodeProto &node : graph.node())
-    importNode(node, scope);
+  importNodes(graph.node(), scope);
+  if (discovery)
+    return {};
   Results results;
   for (const onnx::ValueInfoProto &output : graph.output()) {
     results.push_back(scope.lookup(output.name()));
@@ -266,8 +296,9 @@ static void loosenUnusedInputs(mlir::func::FuncOp model) {
                                               model.getResultTypes()));
 }
 
-void Importer::importModel(const onnx::GraphProto &graph,
-                           const Substitutions &substitutions) {
+std::optional<Discovery>
+Importer::importModel(const onnx::GraphProto &graph,
+                      const Substitutions &substitutions) {
   model = mlir::func::FuncOp::create(builder, module.getLoc(), "main",
                                      builder.getFunctionType({}, {}));
   builder.setInsertionPointToEnd(model.addEntryBlock());
@@ -291,8 +322,10 @@ void Importer::importModel(const onnx::GraphProto &graph,
     }
     scope.values[input.name()] = value;
   }
-  for (auto [output, value] :
-       llvm::zip(graph.output(), importGraph(graph, scope)))
+  Results results = importGraph(graph, scope);
+  if (discovery)
+    return discovery;
+  for (auto [output, value] : llvm::zip(graph.output(), results))
     nn::addOutput(model, output.name(), value);
   weights.finish(model);
   quantized.finish(model);
@@ -300,6 +333,7 @@ void Importer::importModel(const onnx::GraphProto &graph,
   checkSubsetsAreGone(model);
   if (choice)
     loosenUnusedInputs(model);
+  return std::nullopt;
 }
 
 static void importMetadata(const onnx::ModelProto &proto,
@@ -335,28 +369,30 @@ mlir::OwningOpRef<mlir::ModuleOp> mod::importOnnx(StringRef path,
   try {
     Schema schema(*proto);
     TensorReader tensors(proto, path);
-    auto importBranch = [&](const Choice *choice) {
+    std::optional<Choice> choice;
+    auto importBranch = [&]() {
       for (Substitutions substitutions;;) {
         mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(
             mlir::FileLineColLoc::get(context, path, 0, 0));
-        try {
-          Importer(schema, tensors, *module, choice)
-              .importModel(proto->graph(), substitutions);
+        std::optional<Discovery> discovery =
+            Importer(schema, tensors, *module, choice)
+                .importModel(proto->graph(), substitutions);
+        if (!discovery)
           return module;
-        } catch (const Restart &restart) {
-          substitutions[restart.symbol] = restart.value;
+        if (auto *equality = std::get_if<Equality>(&*discovery)) {
+          substitutions[equality->symbol] = equality->value;
+        } else {
+          choice = std::get<Choice>(*discovery);
+          substitutions.clear();
         }
       }
     };
-    mlir::OwningOpRef<mlir::ModuleOp> module;
-    try {
-      module = importBranch(nullptr);
-    } catch (Choice &choice) {
-      module = importBranch(&choice);
-      choice.value = true;
-      mlir::ModuleOp second = importBranch(&choice).release();
+    mlir::OwningOpRef<mlir::ModuleOp> module = importBranch();
+    if (choice) {
+      choice->value = true;
+      mlir::ModuleOp second = importBranch().release();
       second->setAttr(ModDialect::conditionAttr,
-                      mlir::StringAttr::get(context, choice.input));
+                      mlir::StringAttr::get(context, choice->input));
       module->push_back(second);
     }
     importMetadata(*proto, *module);

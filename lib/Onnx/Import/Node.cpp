@@ -137,8 +137,10 @@ Dim Node::unify(const Dim &a, const Dim &b) {
       for (const auto &[x, y] : {std::pair(a, b), {b, a}})
         if (Dim value = y - x + Dim(symbol);
             !value.uses(symbol) &&
-            (wantsSum ? value.isNonNegative() : x == Dim(symbol)))
-          throw Restart{symbol, value};
+            (wantsSum ? value.isNonNegative() : x == Dim(symbol))) {
+          equality = equality.value_or(Equality{symbol, value});
+          return a;
+        }
   assumeAtMost(a, b);
   assumeAtMost(b, a);
   return b.isConstant() ? b : a;

@@ -18,9 +18,8 @@ using Attribute =
     std::variant<std::monostate, int64_t, double, std::string,
                  SmallVector<int64_t>, SmallVector<double>, Value>;
 
-/// Thrown on learning that an input dimension equals other ones. The import
-/// starts again, so that every type uses one name for it.
-struct Restart {
+/// Says that an input dimension equals other ones.
+struct Equality {
   const Atom *symbol;
   Dim value;
 };
@@ -108,6 +107,9 @@ public:
 
   mlir::func::FuncOp model;
   QuantizedValues *quantized = nullptr;
+  /// The first that `unify` has found. The import then starts again, so that
+  /// every type uses one name for that dimension.
+  std::optional<Equality> equality;
   int64_t opset = 0;
   /// Whether the node is in the graph that a merged decoder runs on its cache.
   bool followsCache = false;

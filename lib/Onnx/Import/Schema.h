@@ -8,6 +8,8 @@
 
 namespace mod::importer {
 
+using Nodes = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
+
 /// Says what each node of a model means.
 class Schema {
 public:
@@ -26,7 +28,6 @@ public:
   getDefaults(const onnx::FunctionProto &function);
 
 private:
-  using Nodes = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
   void findUnsupported(const Nodes &nodes);
 
   int64_t opset = 0;
