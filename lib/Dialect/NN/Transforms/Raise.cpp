@@ -2,6 +2,7 @@
 
 #include "Raise.h"
 
+#include "mlir/Transforms/WalkPatternRewriteDriver.h"
 #include "mod/Dialect/NN/Model.h"
 #include "mod/Dialect/NN/Passes.h"
 
@@ -12,58 +13,77 @@ namespace mod::nn {
 
 using namespace mod;
 using namespace mod::nn;
+using mlir::LogicalResult;
 using mlir::Value;
 
+LogicalResult nn::replace(Rewriter &rewriter, mlir::Operation *op,
+                          Value value) {
+  Builder b(rewriter, op->getLoc());
+  rewriter.replaceOp(op, b.cast(value, getElement(op->getResult(0))));
+  return mlir::success();
+}
+
 /// x * 1, x / 1, x + 0 and x - 0 are x.
-static Value dropIdentity(Builder &, MapOp op) {
+static LogicalResult dropIdentity(MapOp op, Rewriter &rewriter) {
   Fn fn = op.getFn();
   if (!llvm::is_contained({Fn::Add, Fn::Sub, Fn::Mul, Fn::Div}, fn))
-    return {};
+    return rewriter.notifyMatchFailure(op, "not arithmetic");
   double identity = fn == Fn::Mul || fn == Fn::Div;
   bool commutes = fn == Fn::Add || fn == Fn::Mul;
   for (int side = 0; side <= int(commutes); ++side) {
     Value x = op.getInputs()[side];
     if (x.getType() == op.getType() &&
         getSplat(op.getInputs()[1 - side]) == identity)
-      return x;
+      return replace(rewriter, op, x);
   }
-  return {};
+  return rewriter.notifyMatchFailure(op, "no operand is the identity");
 }
 
 /// A float that is widened and narrowed again is unchanged.
-static Value dropCastPair(Builder &, MapOp op) {
+static LogicalResult dropCastPair(MapOp op, Rewriter &rewriter) {
   MapOp inner =
       op.getFn() == Fn::Cast ? getMap(op.getInputs()[0], Fn::Cast) : MapOp();
   bool undoes = inner && getElement(inner).isF32() &&
                 inner.getInputs()[0].getType() == op.getType() &&
                 (getElement(op).isF16() || getElement(op).isBF16());
-  return undoes ? inner.getInputs()[0] : Value();
+  if (!undoes)
+    return rewriter.notifyMatchFailure(op, "it undoes no widening");
+  return replace(rewriter, op, inner.getInputs()[0]);
+}
+
+/// The builder folds a view of a view.
+static LogicalResult rebuildTranspose(TransposeOp op, Rewriter &rewriter) {
+  Builder b(rewriter, op.getLoc());
+  return replace(rewriter, op, b.transpose(op.getInput(), op.getPermutation()));
+}
+
+static LogicalResult rebuildReshape(ReshapeOp op, Rewriter &rewriter) {
+  Builder b(rewriter, op.getLoc());
+  return replace(rewriter, op,
+                 b.reshape(op.getInput(), getShape(op.getResult())));
+}
+
+/// Each pattern has a walk of its own, as it may need all that the ones before
+/// it have raised and merged.
+template <typename... Patterns>
+static void applyInTurn(mlir::func::FuncOp model, Patterns... patterns) {
+  auto apply = [&](auto pattern) {
+    mlir::RewritePatternSet set(model.getContext());
+    set.add(pattern);
+    mlir::walkAndApplyPatterns(model, std::move(set));
+    removeRedundancy(model);
+  };
+  (apply(patterns), ...);
 }
 
 namespace {
 struct Raise final : ModelPass<nn::impl::RaisePassBase<Raise>> {
-  void run(mlir::func::FuncOp model) override;
+  void run(mlir::func::FuncOp model) override {
+    removeRedundancy(model);
+    applyInTurn(model, dropIdentity, raiseNorm, dropCastPair, absorbAffine,
+                raiseActivation, raiseRope, widenRope, dropUnhiding,
+                raiseAttention, dropRepeatedHeads, rebuildTranspose,
+                rebuildReshape);
+  }
 };
 } // namespace
-
-void Raise::run(mlir::func::FuncOp model) {
-  removeRedundancy(model);
-  rewriteEach(model, dropIdentity);
-  rewriteEach(model, raiseNorm);
-  rewriteEach(model, dropCastPair);
-  rewriteEach(model, absorbAffine);
-  rewriteEach(model, raiseActivation);
-  rewriteEach(model, raiseRope);
-  rewriteEach(model, widenRope);
-  rewriteEach(model, dropUnhiding);
-  rewriteEach(model, raiseAttention);
-  rewriteEach(model, dropRepeatedHeads);
-  rewriteEach(
-      model, +[](Builder &b, TransposeOp op) {
-        return b.transpose(op.getInput(), op.getPermutation());
-      });
-  rewriteEach(
-      model, +[](Builder &b, ReshapeOp op) {
-        return b.reshape(op.getInput(), getShape(op.getResult()));
-      });
-}

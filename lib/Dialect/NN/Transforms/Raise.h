@@ -1,25 +1,32 @@
-//===- Raise.h - The rules of --nn-raise ------------------------*- C++ -*-===//
+//===- Raise.h - The patterns of --nn-raise ---------------------*- C++ -*-===//
 //
-// A rule gets the last op of a decomposed form, and returns its replacement or
-// null. A form that no rule knows still compiles, only more slowly.
+// A pattern matches the last op of a decomposed form. A form that none knows
+// still compiles, only more slowly.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef MOD_LIB_DIALECT_NN_TRANSFORMS_RAISE_H
 #define MOD_LIB_DIALECT_NN_TRANSFORMS_RAISE_H
 
+#include "mlir/IR/PatternMatch.h"
 #include "mod/Dialect/NN/Builder.h"
 
 namespace mod::nn {
 
-mlir::Value raiseActivation(Builder &b, MapOp op);
-mlir::Value raiseNorm(Builder &b, MapOp op);
-mlir::Value absorbAffine(Builder &b, MapOp op);
-mlir::Value raiseRope(Builder &b, MapOp op);
-mlir::Value widenRope(Builder &b, ConcatOp op);
-mlir::Value dropUnhiding(Builder &b, MapOp op);
-mlir::Value raiseAttention(Builder &b, MatMulOp op);
-mlir::Value dropRepeatedHeads(Builder &b, AttentionOp op);
+using Rewriter = mlir::PatternRewriter;
+
+mlir::LogicalResult raiseActivation(MapOp op, Rewriter &rewriter);
+mlir::LogicalResult raiseNorm(MapOp op, Rewriter &rewriter);
+mlir::LogicalResult absorbAffine(MapOp op, Rewriter &rewriter);
+mlir::LogicalResult raiseRope(MapOp op, Rewriter &rewriter);
+mlir::LogicalResult widenRope(ConcatOp op, Rewriter &rewriter);
+mlir::LogicalResult dropUnhiding(MapOp op, Rewriter &rewriter);
+mlir::LogicalResult raiseAttention(MatMulOp op, Rewriter &rewriter);
+mlir::LogicalResult dropRepeatedHeads(AttentionOp op, Rewriter &rewriter);
+
+/// Replaces `op` by `value`, cast to its type.
+mlir::LogicalResult replace(Rewriter &rewriter, mlir::Operation *op,
+                            mlir::Value value);
 
 /// Looks through casts from one float type to another.
 mlir::Value skipCasts(mlir::Value value);

@@ -10,10 +10,11 @@
 using namespace mod;
 using namespace mod::nn;
 using llvm::SmallVectorImpl;
+using mlir::LogicalResult;
 using mlir::Operation;
 using mlir::Value;
 
-static bool hides(Value fill) {
+static bool isHidingAddend(Value fill) {
   return getSplat(fill).value_or(0) <= hidingAddend;
 }
 
@@ -104,7 +105,7 @@ std::optional<Scores> Scores::matchStep(MapOp op, int side, unsigned depth) {
     matches = scores->terms.empty() && std::exchange(scores->softcap, 1) == 0;
     break;
   case Fn::Max: // Keeps a sum of masks from reaching -inf.
-    matches = hides(other);
+    matches = isHidingAddend(other);
     break;
   case Fn::Add:
     scores->terms.push_back({other, getShape(input)});
@@ -114,7 +115,7 @@ std::optional<Scores> Scores::matchStep(MapOp op, int side, unsigned depth) {
     scores->terms.push_back({other, getShape(input), false, -1});
     break;
   case Fn::Select:
-    matches = hides(other);
+    matches = isHidingAddend(other);
     scores->terms.push_back({op.getInputs()[0], getShape(input), side == 2});
     break;
   default:
@@ -195,7 +196,7 @@ static void addTerms(Value mask, SmallVectorImpl<Value> &masks) {
     return addTerms(clamp->first, masks);
   MapOp select = getMap(mask, Fn::Select);
   if (select && getSplat(select.getInputs()[1]) == 0 &&
-      hides(select.getInputs()[2]))
+      isHidingAddend(select.getInputs()[2]))
     return masks.push_back(select.getInputs()[0]);
   // Heads share a tile map of the terms that they share, so keep those apart.
   MapOp sum = getMap(mask, Fn::Add);
@@ -206,14 +207,16 @@ static void addTerms(Value mask, SmallVectorImpl<Value> &masks) {
     addTerms(term, masks);
 }
 
-Value nn::raiseAttention(Builder &b, MatMulOp op) {
+LogicalResult nn::raiseAttention(MatMulOp op, Rewriter &rewriter) {
   double dropout = 0;
   auto softmax = skipToSoftmax(op.getLhs(), dropout).getDefiningOp<SoftmaxOp>();
   if (!softmax || softmax.getAxis() != getRank(softmax) - 1)
-    return {};
+    return rewriter.notifyMatchFailure(
+        op, "its left operand is no softmax of rows");
   std::optional<Scores> scores = Scores::match(softmax.getInput());
   if (!scores)
-    return {};
+    return rewriter.notifyMatchFailure(
+        op, "the scores are not a scaled, masked product");
   Shape shape = getShape(scores->product.getResult());
   Shape resultShape = getShape(op.getResult());
   Shape batches = getBatches(*scores, shape);
@@ -222,9 +225,12 @@ Value nn::raiseAttention(Builder &b, MatMulOp op) {
   Value v = op.getRhs();
   for (const Dim &size : {getDim(q, -1), getDim(v, -1), batches[1]})
     if (!size.isConstant() || size == 0)
-      return {};
+      return rewriter.notifyMatchFailure(
+          op, "the heads have no static number or size");
   if (product(ArrayRef(resultShape).drop_back(2)) != product(batches))
-    return {};
+    return rewriter.notifyMatchFailure(
+        op, "the values have more batches than the scores");
+  Builder b(rewriter, op.getLoc());
 
   // Keys and values may have one head for all queries.
   auto toTokenMajor = [&](Value x, ArrayRef<Dim> full, const Dim &heads) {
@@ -253,12 +259,13 @@ Value nn::raiseAttention(Builder &b, MatMulOp op) {
   }
   Value result =
       b.attention(q, k, v, masks, scores->scale, scores->softcap, dropout);
-  return b.reshape(b.swapAxes(result, 1, 2), resultShape);
+  return replace(rewriter, op,
+                 b.reshape(b.swapAxes(result, 1, 2), resultShape));
 }
 
-/// `x`, of shape B, T, H, d, without the copies that grouped-query attention
-/// makes of each head.
-static Value getDistinctHeads(Builder &b, Value x) {
+/// The B, G, 1, T, d heads of which `x`, of shape B, T, H, d, holds copies for
+/// grouped-query attention. Null if it is no such thing.
+static Value findRepeatedHeads(Value x) {
   auto transpose = x.getDefiningOp<TransposeOp>();
   Value source = x;
   while (llvm::isa_and_present<TransposeOp, ReshapeOp>(source.getDefiningOp()))
@@ -278,18 +285,21 @@ static Value getDistinctHeads(Builder &b, Value x) {
                  wanted[4]};
   for (; x != source; x = x.getDefiningOp()->getOperand(0))
     index = getSourceIndex(x.getDefiningOp(), index);
-  return index == wanted ? b.swapAxes(b.squeeze(repeat.getInput(), 2), 1, 2)
-                         : Value();
+  return index == wanted ? repeat.getInput() : Value();
 }
 
-Value nn::dropRepeatedHeads(Builder &b, AttentionOp op) {
-  Value k = getDistinctHeads(b, op.getKey());
-  Value v = getDistinctHeads(b, op.getValue());
-  if (k && v && getDim(k, 2) == getDim(v, 2)) {
-    op.getKeyMutable().set(k);
-    op.getValueMutable().set(v);
-  }
-  return {};
+LogicalResult nn::dropRepeatedHeads(AttentionOp op, Rewriter &rewriter) {
+  Value k = findRepeatedHeads(op.getKey()),
+        v = findRepeatedHeads(op.getValue());
+  if (!k || !v || getDim(k, 1) != getDim(v, 1))
+    return rewriter.notifyMatchFailure(
+        op, "keys and values do not repeat their heads alike");
+  Builder b(rewriter, op.getLoc());
+  rewriter.modifyOpInPlace(op, [&] {
+    op.getKeyMutable().set(b.swapAxes(b.squeeze(k, 2), 1, 2));
+    op.getValueMutable().set(b.swapAxes(b.squeeze(v, 2), 1, 2));
+  });
+  return mlir::success();
 }
 
 /// Whether `value` is computed from a reduction, along the last axis, of the
@@ -301,7 +311,7 @@ static bool summarizesRows(Value value, Value mask, bool reduced = false) {
            summarizesRows(reduce.getInput(), mask, true);
   auto map = llvm::dyn_cast_if_present<MapOp>(op);
   if (map && map.getFn() == Fn::Eq && map.getInputs()[0] == mask)
-    return reduced && hides(map.getInputs()[1]);
+    return reduced && isHidingAddend(map.getInputs()[1]);
   if (!map && !isView(op))
     return false;
   auto tensors = llvm::filter_to_vector(op->getOperands(),
@@ -310,10 +320,13 @@ static bool summarizesRows(Value value, Value mask, bool reduced = false) {
 }
 
 /// mask * ~all(mask == min) -> mask
-Value nn::dropUnhiding(Builder &, MapOp op) {
+LogicalResult nn::dropUnhiding(MapOp op, Rewriter &rewriter) {
   Value mask = op.getInputs()[0];
   bool unhides = op.getFn() == Fn::Mul && mask.getType() == op.getType() &&
                  getMap(op.getInputs()[1], Fn::Cast) &&
                  summarizesRows(op.getInputs()[1], mask);
-  return unhides ? mask : Value();
+  if (!unhides)
+    return rewriter.notifyMatchFailure(
+        op, "it does not clear a mask's hidden rows");
+  return replace(rewriter, op, mask);
 }

@@ -11,6 +11,7 @@
 
 using namespace mod;
 using namespace mod::nn;
+using mlir::LogicalResult;
 using mlir::Type;
 using mlir::Value;
 
@@ -112,28 +113,30 @@ static bool isGeluCubic(Value u, Value x) {
   return false;
 }
 
-Value nn::raiseActivation(Builder &b, MapOp op) {
+LogicalResult nn::raiseActivation(MapOp op, Rewriter &rewriter) {
   if (op.getFn() != Fn::Mul || !isFloat(op))
-    return {};
+    return rewriter.notifyMatchFailure(op, "not a product of floats");
   Product product(op);
   if (product.factors.size() != 2 || !product.divisors.empty())
-    return {};
+    return rewriter.notifyMatchFailure(op, "not a product of two tensors");
+  Builder b(rewriter, op.getLoc());
+
   for (int side = 0; side < 2; ++side) {
     Value x = product.factors[side], other = product.factors[1 - side];
     if (getShape(x) != getShape(op.getResult()))
       continue;
     if (Value u = getOperand(other, Fn::Sigmoid))
       if (product.coefficient == 1 && skipCasts(u) == x)
-        return b.map(Fn::Silu, x);
+        return replace(rewriter, op, b.map(Fn::Silu, x));
     if (product.coefficient != 0.5)
       continue;
     if (Value u = getOperandOfOnePlus(other, Fn::Erf))
       if (Product(u).is(1 / std::numbers::sqrt2, x))
-        return b.map(Fn::Gelu, x);
+        return replace(rewriter, op, b.map(Fn::Gelu, x));
     if (Value u = getOperandOfOnePlus(other, Fn::Tanh); u && isGeluCubic(u, x))
-      return b.map(Fn::GeluTanh, x);
+      return replace(rewriter, op, b.map(Fn::GeluTanh, x));
   }
-  return {};
+  return rewriter.notifyMatchFailure(op, "neither SiLU nor GELU");
 }
 
 //===----------------------------------------------------------------------===//
@@ -163,9 +166,11 @@ static Value getVariance(MapOp op, Value x) {
              : Value();
 }
 
-Value nn::raiseNorm(Builder &b, MapOp op) {
+LogicalResult nn::raiseNorm(MapOp op, Rewriter &rewriter) {
   if (op.getFn() != Fn::Mul && op.getFn() != Fn::Div)
-    return {};
+    return rewriter.notifyMatchFailure(op, "not a product or a quotient");
+  Builder b(rewriter, op.getLoc());
+
   for (Value centred : op.getInputs()) {
     Value variance = getVariance(op, centred);
     auto sum = variance ? matchWithSplat(variance, Fn::Add) : std::nullopt;
@@ -179,17 +184,21 @@ Value nn::raiseNorm(Builder &b, MapOp op) {
       Value minuend = skipCasts(difference.getInputs()[0]);
       Value averaged = getOperandOfMean(difference.getInputs()[1]);
       if (averaged && skipCasts(averaged) == minuend)
-        return b.norm(Norm::Layer, minuend, {}, {}, sum->second);
+        return replace(rewriter, op,
+                       b.norm(Norm::Layer, minuend, {}, {}, sum->second));
     }
-    return b.norm(Norm::Rms, x, {}, {}, sum->second);
+    return replace(rewriter, op, b.norm(Norm::Rms, x, {}, {}, sum->second));
   }
-  return {};
+  return rewriter.notifyMatchFailure(
+      op, "no operand is divided by its own deviation");
 }
 
-Value nn::absorbAffine(Builder &b, MapOp op) {
+LogicalResult nn::absorbAffine(MapOp op, Rewriter &rewriter) {
   bool scales = op.getFn() == Fn::Mul;
   if (!scales && op.getFn() != Fn::Add)
-    return {};
+    return rewriter.notifyMatchFailure(op, "not a product or a sum");
+  Builder b(rewriter, op.getLoc());
+
   for (int side = 0; side < 2; ++side) {
     auto norm = op.getInputs()[side].getDefiningOp<NormOp>();
     Value vector = op.getInputs()[1 - side];
@@ -198,11 +207,13 @@ Value nn::absorbAffine(Builder &b, MapOp op) {
         getShape(vector) != Shape{getDim(norm, -1)})
       continue;
     Value scale = scales ? vector : norm.getScale();
-    return b.norm(norm.getKind(), norm.getInput(), scale,
-                  scales ? Value() : vector,
-                  norm.getEpsilon().convertToDouble());
+    return replace(rewriter, op,
+                   b.norm(norm.getKind(), norm.getInput(), scale,
+                          scales ? Value() : vector,
+                          norm.getEpsilon().convertToDouble()));
   }
-  return {};
+  return rewriter.notifyMatchFailure(
+      op, "no operand is a norm with room for the other");
 }
 
 //===----------------------------------------------------------------------===//
@@ -234,9 +245,11 @@ static Value getOperandOfRotation(Value value) {
   return matches ? low.getInput() : Value();
 }
 
-Value nn::raiseRope(Builder &b, MapOp op) {
+LogicalResult nn::raiseRope(MapOp op, Rewriter &rewriter) {
   if (op.getFn() != Fn::Add || !isFloat(op))
-    return {};
+    return rewriter.notifyMatchFailure(op, "not a sum of floats");
+  Builder b(rewriter, op.getLoc());
+
   for (int side = 0; side < 2; ++side) {
     MapOp straight = getMap(op.getInputs()[side], Fn::Mul);
     MapOp turned = getMap(op.getInputs()[1 - side], Fn::Mul);
@@ -244,26 +257,32 @@ Value nn::raiseRope(Builder &b, MapOp op) {
       Value x = getOperandOfRotation(turned.getInputs()[i]);
       if (x && x.getType() == op.getType() &&
           llvm::is_contained(straight.getInputs(), x))
-        return b.rope(x, straight.getInputs()[straight.getInputs()[0] == x],
-                      turned.getInputs()[1 - i]);
+        return replace(
+            rewriter, op,
+            b.rope(x, straight.getInputs()[straight.getInputs()[0] == x],
+                   turned.getInputs()[1 - i]));
     }
   }
-  return {};
+  return rewriter.notifyMatchFailure(op, "no term turns the other's halves");
 }
 
 /// concat(x[:n], rope(x[n:])) turns the first n tokens by an angle of 0. Vision
 /// models spare their class tokens so, which would look like mixing tokens.
-Value nn::widenRope(Builder &b, ConcatOp op) {
+LogicalResult nn::widenRope(ConcatOp op, Rewriter &rewriter) {
   int64_t axis = op.getAxis();
   auto rope = op.getInputs().back().getDefiningOp<RopeOp>();
   if (!rope || op.getInputs().size() != 2 || axis == getRank(op) - 1)
-    return {};
+    return rewriter.notifyMatchFailure(
+        op, "it does not put tokens ahead of turned ones");
   auto head = op.getInputs()[0].getDefiningOp<SliceOp>(),
        tail = rope.getInput().getDefiningOp<SliceOp>();
   if (!startsAt(head, axis, 0) || !startsAt(tail, axis, getDim(head, axis)) ||
       head.getInput() != tail.getInput() ||
       head.getInput().getType() != op.getType())
-    return {};
+    return rewriter.notifyMatchFailure(op,
+                                       "its parts are not those of one tensor");
+  Builder b(rewriter, op.getLoc());
+
   auto widen = [&](Value table, double fill) {
     table = b.raiseRank(table, getRank(op));
     table =
@@ -272,5 +291,6 @@ Value nn::widenRope(Builder &b, ConcatOp op) {
                  b.scalar(fill, getElement(op)));
   };
   Value cos = widen(rope.getCos(), 1);
-  return b.rope(head.getInput(), cos, widen(rope.getSin(), 0));
+  return replace(rewriter, op,
+                 b.rope(head.getInput(), cos, widen(rope.getSin(), 0)));
 }
