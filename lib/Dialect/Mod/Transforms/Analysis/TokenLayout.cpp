@@ -11,18 +11,18 @@ using mlir::Value;
 
 TokenLayout TokenLayout::insertAxes(int64_t axis, int64_t count) const {
   TokenLayout result = *this;
-  for (Place *place : {&result.batch, &result.token})
-    if (place->axis >= axis)
-      place->axis += count;
+  for (AxisFactor *factor : {&result.batch, &result.token})
+    if (factor->axis >= axis)
+      factor->axis += count;
   return result;
 }
 
 Shape TokenLayout::getTokenShape(ArrayRef<Dim> shape) const {
   Shape result(shape);
-  for (const Place &place : {batch, token})
-    if (place.axis >= 0)
-      result[place.axis] =
-          result[place.axis].divideExactly(place.size).value_or(1);
+  for (const AxisFactor &factor : {batch, token})
+    if (factor.axis >= 0)
+      result[factor.axis] =
+          result[factor.axis].divideExactly(factor.size).value_or(1);
   return result;
 }
 
@@ -41,16 +41,17 @@ std::optional<int64_t> mod::getActiveAxis(Operation *op) {
       .Default([](Operation *) { return std::nullopt; });
 }
 
-/// Moves `place` through a reshape. Fails if that splits it over two axes.
-static bool reshapePlace(Place &place, ArrayRef<Dim> from, ArrayRef<Dim> to) {
-  if (place.axis < 0)
+/// Moves `factor` through a reshape. Fails if that splits it over two axes.
+static bool reshapeFactor(AxisFactor &factor, ArrayRef<Dim> from,
+                          ArrayRef<Dim> to) {
+  if (factor.axis < 0)
     return true;
-  Dim stride = place.stride * product(from.drop_front(place.axis + 1));
+  Dim stride = factor.stride * product(from.drop_front(factor.axis + 1));
   for (auto [axis, extent] : llvm::enumerate(to)) {
     std::optional<Dim> within =
         stride.divideExactly(product(to.drop_front(axis + 1)));
-    if (within && extent.divideExactly(*within * place.size)) {
-      place = {int64_t(axis), *within, place.size};
+    if (within && extent.divideExactly(*within * factor.size)) {
+      factor = {int64_t(axis), *within, factor.size};
       return true;
     }
   }
@@ -117,16 +118,16 @@ std::optional<TokenLayout> TokenLayouts::infer(Operation *op) const {
         TokenLayout layout = get(reshape.getInput());
         Shape from = getShape(reshape.getInput()),
               to = getShape(reshape.getResult());
-        bool whole = reshapePlace(layout.batch, from, to) &&
-                     reshapePlace(layout.token, from, to);
+        bool whole = reshapeFactor(layout.batch, from, to) &&
+                     reshapeFactor(layout.token, from, to);
         return unless(!whole, layout);
       })
       .Case([&](TransposeOp transpose) {
         TokenLayout layout = get(transpose.getInput());
         ArrayRef<int64_t> order = transpose.getPermutation();
-        for (Place *place : {&layout.batch, &layout.token})
-          if (place->axis >= 0)
-            place->axis = llvm::find(order, place->axis) - order.begin();
+        for (AxisFactor *factor : {&layout.batch, &layout.token})
+          if (factor->axis >= 0)
+            factor->axis = llvm::find(order, factor->axis) - order.begin();
         return layout;
       })
       .Case([&](TakeOp take) -> Result {
@@ -163,9 +164,10 @@ std::optional<TokenLayout> TokenLayouts::infer(Operation *op) const {
         const TokenLayout &layout = get(attention.getQuery());
         Dim outer = floorDiv(getDim(attention, 0), layout.batch.size);
         Dim length = getDim(attention, 1);
-        bool plain = layout.token == Place{length == 1 ? -1 : 1, 1, length} &&
-                     (layout.batch.axis < 0 ||
-                      (layout.batch.axis == 0 && layout.batch.stride == outer));
+        bool plain =
+            layout.token == AxisFactor{length == 1 ? -1 : 1, 1, length} &&
+            (layout.batch.axis < 0 ||
+             (layout.batch.axis == 0 && layout.batch.stride == outer));
         return unless(!plain, layout);
       })
       .Default([](Operation *) { return std::nullopt; });
@@ -193,8 +195,8 @@ void TokenLayouts::propagate(const OpSet &ops) {
 llvm::Expected<TokenLayouts> TokenLayouts::find(const TransformerBlock &block,
                                                 const OpSet &ops) {
   Shape shape = getShape(block.input);
-  auto place = [](int64_t axis, const Dim &stride, const Dim &size) {
-    return size == 1 ? Place{-1, 1, 1} : Place{axis, stride, size};
+  auto factor = [](int64_t axis, const Dim &stride, const Dim &size) {
+    return size == 1 ? AxisFactor{-1, 1, 1} : AxisFactor{axis, stride, size};
   };
   Value result = block.attention->getResult(0);
   Dim length = getDim(result, 1);
@@ -202,11 +204,11 @@ llvm::Expected<TokenLayouts> TokenLayouts::find(const TransformerBlock &block,
   // The input's layout is the one that puts the tokens on the query axis.
   SmallVector<TokenLayout> candidates;
   if (shape.size() == 3)
-    candidates = {{place(0, 1, shape[0]), place(1, 1, shape[1])},
-                  {place(1, 1, shape[1]), place(0, 1, shape[0])}};
+    candidates = {{factor(0, 1, shape[0]), factor(1, 1, shape[1])},
+                  {factor(1, 1, shape[1]), factor(0, 1, shape[0])}};
   if (shape.size() == 2 && shape[0].divideExactly(length))
     candidates = {
-        {place(0, length, floorDiv(shape[0], length)), place(0, 1, length)}};
+        {factor(0, length, floorDiv(shape[0], length)), factor(0, 1, length)}};
   Operation *culprit = nullptr;
   for (const TokenLayout &candidate : candidates) {
     if ((candidate.token.axis < 0) != (length == 1))

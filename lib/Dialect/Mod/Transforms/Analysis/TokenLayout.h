@@ -14,15 +14,15 @@
 namespace mod {
 
 /// A factor of an axis: coordinate `c` on `axis` has `c / stride % size` here.
-struct Place {
+struct AxisFactor {
   int64_t axis;
   Dim stride, size;
-  bool operator==(const Place &) const = default;
+  bool operator==(const AxisFactor &) const = default;
 };
 
 struct TokenLayout {
   /// A static size of 1 is nowhere in particular, and has axis -1.
-  Place batch, token;
+  AxisFactor batch, token;
   bool operator==(const TokenLayout &) const = default;
 
   bool isOn(int64_t axis) const {

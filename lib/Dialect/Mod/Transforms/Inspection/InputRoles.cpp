@@ -33,13 +33,15 @@ static bool movesElements(OpOperand &use) {
   return isView(op) || isMap(op, {Fn::Cast}) || llvm::isa<ConcatOp>(op);
 }
 
-static bool isViewOrCast(OpOperand &use) { return isPassive(use.getOwner()); }
-
 static bool isMaskOperand(OpOperand &use) {
   return llvm::TypeSwitch<Operation *, bool>(use.getOwner())
       .Case<AttentionOp, AttentionForwardOp, CachedAttentionOp>(
           [&](auto op) { return llvm::is_contained(op.getMasks(), use.get()); })
       .Default(false);
+}
+
+static ValueSet findDependents(mlir::ValueRange roots) {
+  return follow(roots, [](OpOperand &) { return true; });
 }
 
 static bool anyUse(const ValueSet &values, function_ref<bool(OpOperand &)> is) {
@@ -73,22 +75,20 @@ private:
   /// `varying` holds whatever depends on an input.
   ValueSet varying, activations;
   SmallVector<Lookup> lookups;
-  /// For each lookup, the floats that it has had a part in.
+  /// For each lookup, whatever it has had a part in.
   SmallVector<ValueSet> streams;
 };
 } // namespace
 
 RoleFinder::RoleFinder(FuncOp model)
-    : varying(follow(model.getArguments(), [](OpOperand &) { return true; })),
+    : varying(findDependents(model.getArguments())),
       activations(findActivations(model)) {
   for (BlockArgument input : model.getArguments())
     for (Value index : followNumbers(input))
       for (OpOperand &use : index.getUses())
         addLookups(input, use);
   for (const Lookup &lookup : lookups)
-    streams.push_back(follow(lookup.result, [](OpOperand &use) {
-      return isFloat(use.get()) || isViewOrCast(use);
-    }));
+    streams.push_back(findDependents(lookup.result));
 }
 
 bool RoleFinder::hasFixedPartners(OpOperand &use) const {
@@ -143,6 +143,7 @@ bool RoleFinder::isTiedToHead(const Lookup &lookup) const {
              return other.result == matmul.getResult();
            });
   };
+  auto isViewOrCast = [](OpOperand &use) { return isPassive(use.getOwner()); };
   return anyUse(follow(lookup.table, isViewOrCast), isHead);
 }
 
@@ -178,7 +179,7 @@ InputRole RoleFinder::classify(const Lookup &lookup) const {
     if ((llvm::isa<RopeOp>(op) && use.getOperandNumber()) ||
         isMaskOperand(use) || (isMap(op, {Fn::Mul}) && meetsActivation(use)))
       return settle(InputRole::Positions);
-    if (movesElements(use) || llvm::isa<MapOp, PutOp>(op))
+    if (movesElements(use) || llvm::isa<MapOp, DequantizeOp, PutOp>(op))
       return true;
     return isFloat(use.get()) && settle(InputRole::Tokens);
   });

@@ -36,7 +36,7 @@ static Value mergeHeads(Builder &b, Value x) {
 /// the first only near a query, and the second only elsewhere, so the tiles
 /// that are computed are a band and the kept keys.
 Value RoutedClone::clone(Builder &b, AttentionOp op) {
-  Place batch = layouts.get(op).batch;
+  AxisFactor batch = layouts.get(op).batch;
   auto getAll = [&](Value x) {
     return mergeHeads(
         b, toTokenMajor(b, x, getShape(x), {batch, {1, 1, getDim(x, 1)}}));

@@ -71,9 +71,9 @@ Value RoutedClone::clone(Builder &b, MatMulOp op) {
   for (auto [operand, contracted] :
        {std::pair<Value, int64_t>(op.getLhs(), 1), {op.getRhs(), 2}}) {
     TokenLayout layout = layouts.get(op);
-    for (Place *place : {&layout.batch, &layout.token})
-      if (place->axis == getRank(op) - contracted)
-        *place = {-1, 1, 1};
+    for (AxisFactor *factor : {&layout.batch, &layout.token})
+      if (factor->axis == getRank(op) - contracted)
+        *factor = {-1, 1, 1};
     Value raised = b.raiseRank(operand, getRank(op));
     Shape shape = getShape(raised);
     Value rows = layouts.isInside(operand)

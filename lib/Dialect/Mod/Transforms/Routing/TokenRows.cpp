@@ -12,24 +12,24 @@ Value mod::toTokenMajor(Builder &b, Value value, ArrayRef<Dim> shape,
   Shape own = getShape(value), split = {1, 1}, result = {1, 1};
   SmallVector<int64_t> order = {0, 1};
 
-  // Split each axis around the places on it. Two leading axes of size 1 stand
-  // in for places that the value does not have.
+  // Split each axis around the factors on it. Two leading axes of size 1 stand
+  // in for factors that the value does not have.
   for (auto [axis, extent] : llvm::enumerate(own)) {
-    SmallVector<std::pair<int, Place>> places;
-    for (const auto &[which, place] :
+    SmallVector<std::pair<int, AxisFactor>> factors;
+    for (const auto &[which, factor] :
          {std::pair(0, layout.batch), {1, layout.token}})
-      if (place.axis == int64_t(axis) && extent != 1)
-        places.emplace_back(which, place);
-    if (places.size() == 2 && !places[0].second.stride.divideExactly(
-                                  layout.token.stride * layout.token.size))
-      std::swap(places[0], places[1]);
+      if (factor.axis == int64_t(axis) && extent != 1)
+        factors.emplace_back(which, factor);
+    if (factors.size() == 2 && !factors[0].second.stride.divideExactly(
+                                   layout.token.stride * layout.token.size))
+      std::swap(factors[0], factors[1]);
     Dim rest = extent;
-    for (auto &[which, place] : places) {
+    for (auto &[which, factor] : factors) {
       order.push_back(int64_t(split.size()));
-      split.push_back(floorDiv(rest, place.stride * place.size));
+      split.push_back(floorDiv(rest, factor.stride * factor.size));
       order.push_back(std::exchange(order[which], int64_t(split.size())));
-      split.push_back(result[which] = place.size);
-      rest = place.stride;
+      split.push_back(result[which] = factor.size);
+      rest = factor.stride;
     }
     order.push_back(int64_t(split.size()));
     split.push_back(rest);

@@ -19,8 +19,8 @@ static constexpr llvm::StringLiteral flopsName = "mod.flops";
 namespace {
 /// Evaluates sizes in f32, for each sequence, with some symbols replaced by its
 /// own counts.
-struct Counter {
-  explicit Counter(Builder &b) : b(b) {}
+struct FlopCounter {
+  explicit FlopCounter(Builder &b) : b(b) {}
 
   Value compute(const Dim &size) {
     Value sum = b.scalar(0.0, b.builder.getF32Type());
@@ -88,7 +88,7 @@ struct CountFlops final
 
     mlir::OpBuilder builder(model.front().getTerminator());
     Builder b(builder, mlir::NameLoc::get(builder.getStringAttr(flopsName)));
-    Counter counter(b);
+    FlopCounter counter(b);
     for (RouteOp route : routes)
       if (route.isDepth())
         counter.add(route);
