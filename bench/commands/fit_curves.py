@@ -15,10 +15,10 @@ from mod_mlir._fit.data import Data
 from mod_mlir._fit.options import Options
 from mod_mlir._fit.plan import Frontier, Plan, Survey, count_flops
 from mod_mlir._fit.run import measure_units
-from mod_mlir._fit.scores import Contestant
+from mod_mlir._fit.scores import Candidate
 from mod_mlir._fit.sources import open_source
 from mod_mlir._fit.student import Student
-from mod_mlir._fit.subject import Saving, Subject, Unit, call
+from mod_mlir._fit.teacher import Saving, Teacher, Unit, call
 from mod_mlir._fit.trials import BATCHES, Trials
 from models.hub import fetch
 
@@ -31,18 +31,18 @@ METHODS = ("mod-fit", "Random routers", "Deleting units")
 class RouteCounter:
     """Runs a routed model, and counts the tokens that its units take."""
 
-    def __init__(self, contestant: Contestant) -> None:
-        self._contestant, self._tokens = contestant, 0
+    def __init__(self, candidate: Candidate) -> None:
+        self._candidate, self._tokens = candidate, 0
         self._taken: Counter[Unit] = Counter()
 
     def __call__(self, batch: Batch) -> Tensor:
-        outputs = call(self._contestant.model, batch)
+        outputs = call(self._candidate.model, batch)
         self._tokens += int(batch["attention_mask"].sum())
-        self._taken.update({unit: int(each.sum()) for unit, each in self._contestant.get_routes(outputs).items()})
+        self._taken.update({unit: int(each.sum()) for unit, each in self._candidate.get_routes(outputs).items()})
         return next(iter(outputs.values()))
 
     def get_flops(self, savings: Mapping[Unit, Saving]) -> float:
-        return count_flops(savings, self._contestant.plan, {u: n / self._tokens for u, n in self._taken.items()})
+        return count_flops(savings, self._candidate.plan, {u: n / self._tokens for u, n in self._taken.items()})
 
 
 def randomize(survey: Survey) -> Survey:
@@ -59,21 +59,21 @@ def randomize(survey: Survey) -> Survey:
 
 def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
     options = Options(**task.get_options(args.data, folder), flops=task.flops, threads=args.threads)
-    subject = Subject(fetch(task.model), folder, options)
-    data = Data.shuffle(open_source(options.data, subject, options), options.seed)
-    select, savings = options.select, subject.find_savings(data.get_typical())
+    teacher = Teacher(fetch(task.model), folder, options)
+    data = Data.shuffle(open_source(options.data, teacher, options), options.seed)
+    select, savings = options.select, teacher.find_savings(data.get_typical())
     probed = itertools.islice(data.batches(), PROBED_BATCHES[task.kind])
-    survey = measure_units(subject, savings, data.source, probed, options)
-    lessons = [(each, subject.teach(each)) for each in itertools.islice(data.repeat(0), args.steps or task.curve_steps)]
+    survey = measure_units(teacher, savings, data.source, probed, options)
+    lessons = [(each, teacher.teach(each)) for each in itertools.islice(data.repeat(0), args.steps or task.curve_steps)]
 
     def train(routers: Survey, plan: Plan) -> RouteCounter:
-        student = Student(subject, routers, plan, options.rank, options.seed)
+        student = Student(teacher, routers, plan, options.rank, options.seed)
         student.calibrate(data.batches())
         for step, (batch, dense) in enumerate(lessons):
             student.learn(batch, dense.clone(), step / len(lessons))
-        return RouteCounter(Contestant.compile(subject, plan, student.get_passes()))
+        return RouteCounter(Candidate.compile(teacher, plan, student.get_passes()))
 
-    trials = Trials(subject, survey, itertools.islice(data.repeat(1), BATCHES)) if subject.generates else None
+    trials = Trials(teacher, survey, itertools.islice(data.repeat(1), BATCHES)) if teacher.generates else None
 
     def make_plan(found: Survey, flops: float) -> Plan:
         if trials:
@@ -90,7 +90,7 @@ def run(task: Task, args: argparse.Namespace, folder: Path) -> None:
             runners[f"{method} {budget}"] = train(*pair)
 
     def run_dense(batch: Batch) -> Tensor:
-        return next(iter(call(subject.dense, batch).values()))
+        return next(iter(call(teacher.dense, batch).values()))
 
     batches = task.load_test(args.data, SAMPLES[task.kind], 4 if task.kind == "language" else 32)
     found = score(task, {"dense": run_dense, **runners}, batches)

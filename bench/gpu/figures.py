@@ -16,6 +16,7 @@ import sass
 import triton_kernels
 from numpy.typing import NDArray
 
+from mod_mlir import describe
 from mod_mlir._tools import find_tool, run_tool
 from transformer import Config, make_inputs, write
 
@@ -121,7 +122,7 @@ def prepare(form: str, dense: Path, config: Config, tokens: int) -> tuple[Path, 
     if form == "routed":
         return routed, feed
     run_tool("mod-opt", routed, "--mod-grad=wrt=* train", "-o", trained)
-    names = re.findall(r'nn\.name = "([^"]+)\.grad"', trained.read_text())
+    names = {each["name"] for each in describe(routed)["parameters"]}
     feed |= {w.name: onnx.numpy_helper.to_array(w) for w in onnx.load(routed).graph.initializer if w.name in names}
     return trained, feed | {"output.grad": np.random.default_rng(0).standard_normal((1, tokens, config.width), "f4")}
 

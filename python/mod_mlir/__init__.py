@@ -1,6 +1,7 @@
 """Converts ONNX transformers to Mixture-of-Depths form, compiles them and runs them. `mod_mlir.torch` trains them."""
 
 from ._compare import Comparison, compare
+from ._description import describe
 from ._device import DeviceArray
 from ._fit import FitResult, fit
 from ._model import Model, compile, load
@@ -19,6 +20,7 @@ __all__ = [
     "compare",
     "compile",
     "convert",
+    "describe",
     "fit",
     "load",
 ]

@@ -1,6 +1,5 @@
 """Finding where a compiled model parts from ONNX Runtime."""
 
-import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ._controls import CONTROLS
+from ._description import Description, Roles, describe_after, get_roles, list_real_tokens
 from ._model import compile
 from ._tools import Error, PathLike, run_tool
 
@@ -48,16 +47,18 @@ def _run_onnxruntime(path: PathLike, inputs: Arrays) -> Arrays:
         raise Error(f"ONNX Runtime cannot run {path}: {error}") from None
 
 
-class _Judge:
-    def __init__(self, ours: Arrays, theirs: Arrays, inputs: Arrays, tolerance: float) -> None:
-        self._ours, self._theirs, self._inputs, self._tolerance = ours, theirs, inputs, tolerance
+class _Comparer:
+    def __init__(self, ours: Arrays, theirs: Arrays, inputs: Arrays, roles: Roles, tolerance: float) -> None:
+        self._ours, self._theirs, self._tolerance = ours, theirs, tolerance
+        self._real = list_real_tokens(roles, inputs)
+        self._thresholds = [each for name, role in roles.items() if role == "controls" for each in inputs[name][:, 1]]
 
     def _drop_padding(self, array: NDArray[Any]) -> NDArray[Any]:
-        for name, mask in self._inputs.items():
-            if "mask" in name and mask.ndim == 2 and mask.shape in (array.shape[:2], array.shape[1::-1]):
-                return np.asarray(array[mask != 0 if mask.shape == array.shape[:2] else mask.T != 0])
-            if "mask" in name and array.ndim == 2 and len(array) == mask.size:
-                return np.asarray(array[mask.ravel() != 0])
+        for real in self._real:
+            if real.ndim == 2 and real.shape in (array.shape[:2], array.shape[1::-1]):
+                return np.asarray(array[real if real.shape == array.shape[:2] else real.T])
+            if array.ndim == 2 and len(array) == real.size:
+                return np.asarray(array[real.ravel()])
         return array
 
     def _get_bound(self, name: str) -> float:
@@ -90,10 +91,10 @@ class _Judge:
             else:
                 yield Comparison("routing", block, f"{message}, though their scores agree, and are not tied")
 
-    def check_blocks(self, report: Mapping[str, Any]) -> Iterator[Comparison]:
-        thresholds = iter(self._inputs[CONTROLS][:, 1] if CONTROLS in self._inputs else ())
-        for number, block in enumerate(report["blocks"]):
-            for router in block.get("routers", ()):
+    def check_blocks(self, description: Description) -> Iterator[Comparison]:
+        thresholds, routers = iter(self._thresholds), {each["name"]: each for each in description["routers"]}
+        for number, block in enumerate(description["blocks"]):
+            for router in (routers[name] for name in block["routers"]):
                 has_controls = router["unit"] not in ("keys", "expert")
                 yield from self.check_router(router, number, next(thresholds, 0) if has_controls else 0)
             yield from self.check_values(f"mod.block.{number}", f"the output of block {number}", number)
@@ -114,9 +115,9 @@ def compare(
     """
     original = _run_onnxruntime(source, inputs)
     with tempfile.TemporaryDirectory(prefix="mod-mlir-") as folder:
-        exposed, passes = Path(folder, "exposed.onnx"), ["--mod-expose=what=blocks", "--mod-report=format=json"]
-        report = json.loads(run_tool("mod-opt", source, *passes, "-o", exposed))
-        if any("routers" in block for block in report["blocks"]):
+        exposed = Path(folder, "exposed.onnx")
+        description = describe_after(source, "--mod-expose=what=blocks", "-o", exposed)
+        if description["routers"]:
             run_tool("mod-opt", exposed, "--mod-expose=what=rows,scores,logits", "-o", exposed)
         ours = compile(exposed, target, cpu=cpu, precision=precision)(**inputs)
         theirs = _run_onnxruntime(exposed, inputs)
@@ -126,12 +127,15 @@ def compare(
         own = "f16" if any(each.dtype == np.float16 for each in theirs.values()) else "f32"
         tolerance = max(_TOLERANCES[own], _TOLERANCES[precision or own])
 
+    def pair(found: Arrays, expected: Arrays) -> _Comparer:
+        return _Comparer(found, expected, inputs, get_roles(description), tolerance)
+
     def find_divergences() -> Iterator[Comparison]:
         for name in original:
-            for found in _Judge(theirs, original, inputs, tolerance).check_values(name, f"output '{name}'", None):
+            for found in pair(theirs, original).check_values(name, f"output '{name}'", None):
                 yield Comparison("import", None, f"once the file is read and written back, {found}")
-        yield from _Judge(ours, theirs, inputs, tolerance).check_blocks(report)
+        yield from pair(ours, theirs).check_blocks(description)
         for name in original:
-            yield from _Judge(plain, original, inputs, tolerance).check_values(name, f"output '{name}'", None)
+            yield from pair(plain, original).check_values(name, f"output '{name}'", None)
 
     return next(find_divergences(), Comparison("same", None, f"every block and output agrees to {tolerance:g}"))

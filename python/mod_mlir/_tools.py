@@ -30,10 +30,12 @@ def find_tool(name: str) -> str:
     raise Error(f"cannot find {name}; run scripts/build, or put it on PATH")
 
 
-def run_tool(name: str, *arguments: PathLike, cwd: PathLike | None = None) -> str:
+def run_tool(name: str, *arguments: PathLike, cwd: PathLike | None = None, encoding: str | None = None) -> str:
     """Runs a tool, and returns what it printed. Its errors and warnings become Python's."""
     command = [find_tool(name), *arguments]
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace", check=False)
+    done = subprocess.run(
+        command, cwd=cwd, capture_output=True, text=True, encoding=encoding, errors="replace", check=False
+    )
     if done.returncode:
         raise Error(done.stderr.strip() or f"{name} ended with status {done.returncode}")
     for message in re.findall(r"\bwarning: (.*)", done.stderr):

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+import mod_mlir
 from decoders import CACHE, HEADS, SIZE, WIDTH, write_decoder
 from harness import assert_close, assert_refused, build, read_weights, rewrite, run_onnxruntime, write_text_model
 from transformer import make_inputs
@@ -70,6 +71,16 @@ def test_keys_routed_drops_the_cache_interface(tmp_path, form, cross):
     for got in (run_onnxruntime(routed, feed), build(routed)(**feed)):
         assert list(got) == ["logits"]
         assert_close(got["logits"], expected, feed["attention_mask"] == 1)
+
+
+@pytest.mark.parametrize("form", ["past", "merged", "grouped"])
+def test_roles(tmp_path, form):
+    found = mod_mlir.describe(write_decoder(tmp_path / "dense.onnx", form, cross=False))
+    named = {"input_ids": "tokens", "attention_mask": "mask", "position_ids": "positions", "logits": "other"}
+    named["use_cache_branch"] = "condition"
+    roles = {port["name"]: port["role"] for port in found["inputs"] + found["outputs"]}
+    assert "cache" in roles.values()
+    assert roles == {name: named.get(name, "cache") for name in roles}
 
 
 @pytest.mark.parametrize("form", ["past", "merged", "grouped"])

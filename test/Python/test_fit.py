@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import subprocess
 import time
@@ -18,6 +19,9 @@ from safetensors.torch import load_file
 import mod_mlir
 from harness import assert_close, assert_refused, rewrite, run_onnxruntime
 from mod_mlir._fit.command import main
+from mod_mlir._fit.options import Options
+from mod_mlir._fit.sources import open_source
+from mod_mlir._fit.teacher import Teacher
 from mod_mlir._tools import find_tool, run_tool
 from mod_mlir.torch._export import export
 from transformer import Config, make_inputs, write
@@ -101,6 +105,21 @@ def test_a_decoder_meets_its_budget_and_generates(folder, tmp_path, monkeypatch)
     assert {"Depth against entropy", "Held-back text, cut to 64 tokens", "Measured speed-up"} <= set(page.texts)
     assert result.warnings == ["collapsed on held-back data", f"collapsed on {folder}/<b>.txt"]
     assert all(f"Warning: {each}." in page.texts for each in result.warnings)
+
+
+def test_text_reaches_inputs_of_any_name(folder, tmp_path):
+    """Here each is named for what the other does."""
+    names = {b"input_ids": b"word_mask", b"attention_mask": b"real_input_ids"}
+    model = (folder / "encoder.onnx").read_bytes()
+    (tmp_path / "odd.onnx").write_bytes(re.sub(b"|".join(names), lambda found: names[found[0]], model))
+    options = Options(data=folder / "text.txt", tokenizer=folder / "tokenizer", pooling="mean", flops=0.5, threads=1)
+    teacher = Teacher(tmp_path / "odd.onnx", tmp_path, options)
+    source = open_source(options.data, teacher, options)
+    batch = source.collate([0, 1])
+    assert source.lengths[0] != source.lengths[1]
+    assert batch["real_input_ids"].sum(1).tolist() == source.lengths[:2]
+    assert batch["word_mask"].max() > 1
+    assert_close(teacher.teach(batch).numpy(), torch.cat([teacher.teach(source.collate([i])) for i in (0, 1)]).numpy())
 
 
 def test_an_embedder_keeps_within_its_loss(folder, tmp_path):

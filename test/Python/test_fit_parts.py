@@ -12,8 +12,10 @@ from mod_mlir._fit.data import _spread
 from mod_mlir._fit.objective import Embedding, Logits
 from mod_mlir._fit.plan import Choice, Frontier, Plan
 from mod_mlir._fit.scores import Score, find_collapses
-from mod_mlir._fit.subject import Unit
 from mod_mlir._fit.survey import _regress
+from mod_mlir._fit.teacher import Unit
+
+ROLES = {"keep": "mask"}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -39,7 +41,9 @@ def test_the_frontier_is_the_best_of_all_plans(seed):
         frontier.meet(0.01)
 
 
-@pytest.mark.parametrize("objective", [Logits(["y"], 1, False), Logits(["y"], 4, False), Embedding("y", "none")])
+@pytest.mark.parametrize(
+    "objective", [Logits(["y"], ROLES, 1, False), Logits(["y"], ROLES, 4, False), Embedding("y", ROLES, "none")]
+)
 def test_drawn_rows_predict_the_loss(objective):
     generator = torch.Generator().manual_seed(0)
     dense, change = torch.randn(2, 1, 7, generator=generator, dtype=torch.float64) * torch.tensor([[[2]], [[1e-3]]])
@@ -49,10 +53,12 @@ def test_drawn_rows_predict_the_loss(objective):
 
 
 def test_pooling_leaves_out_padding():
-    output, batch = torch.arange(8.0).reshape(2, 4, 1), {"attention_mask": torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]])}
-    pooled = {way: Embedding("y", way).get_rows({"y": output}, batch)[:, 0].tolist() for way in ("mean", "cls", "last")}
+    output, batch = torch.arange(8.0).reshape(2, 4, 1), {"keep": torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]])}
+    pooled = {
+        way: Embedding("y", ROLES, way).get_rows({"y": output}, batch)[:, 0].tolist() for way in ("mean", "cls", "last")
+    }
     assert pooled == {"mean": [0.5, 6], "cls": [0, 5], "last": [1, 7]}
-    assert Logits(["y"], 1, False).get_rows({"y": output}, batch).tolist() == [[i, 0] for i in (0, 1, 5, 6, 7)]
+    assert Logits(["y"], ROLES, 1, False).get_rows({"y": output}, batch).tolist() == [[i, 0] for i in (0, 1, 5, 6, 7)]
 
 
 def test_regression_does_not_flatter_itself():

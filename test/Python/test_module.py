@@ -119,6 +119,16 @@ def test_frozen_weights_are_not_parameters(dense, module):
     assert work[0] < work[1] / 10
 
 
+def test_routers_are_known_under_any_name(dense, tmp_path):
+    mod_mlir.convert(dense, path := tmp_path / "routed.onnx", **ROUTING)
+    path.write_bytes(path.read_bytes().replace(b"mod.router.", b"my.chooser."))
+    module = Module(path, ["my.*"])
+    assert list(module.state_dict()) == ["my.chooser.1.weight", "my.chooser.1.bias"]
+    module(**FEED)
+    module.router_loss().backward()
+    assert module.get_parameter("my.chooser.1.bias").grad.item() != 0
+
+
 def test_state_and_saved_files(dense, module, tmp_path):
     with torch.no_grad():
         for parameter in module.parameters():

@@ -14,9 +14,11 @@ import torch
 from .._tools import Error
 from .options import Options
 from .plan import Choice, Finding
-from .subject import Unit
+from .teacher import Unit
 
 _VERSION = 1
+# A file names each class by the module that held it when the file was written.
+_STORED_CLASSES = [Unit, (Unit, "mod_mlir._fit.subject.Unit"), Choice, Finding]
 # A fit may resume with other values for these.
 _FREE_OPTIONS = ("data", "minutes", "report", "second_data", "threads", "quiet")
 
@@ -55,7 +57,7 @@ class Checkpoint:
         if not self.path.exists():
             return None
         try:
-            with torch.serialization.safe_globals([Unit, Choice, Finding]):
+            with torch.serialization.safe_globals(_STORED_CLASSES):
                 saved = torch.load(self.path, weights_only=True)
             version, key = saved["version"], saved["key"]
         except (RuntimeError, pickle.UnpicklingError, EOFError, OSError, LookupError, TypeError):

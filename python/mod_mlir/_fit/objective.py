@@ -6,17 +6,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from .._description import Roles, list_real_tokens
 from .._tools import Error
 from .data import Batch
 
 # Rows of a vocabulary's width are taken a few at a time, so that their temporaries stay in the cache.
 _CHUNK_ELEMENTS = 1 << 18
-
-
-def find_real_tokens(batch: Batch, shape: torch.Size) -> Tensor:
-    """Which places on the first two axes of `shape` are not padding."""
-    masks = [each for name, each in batch.items() if "mask" in name.lower() and each.shape == shape[:2]]
-    return masks[0] != 0 if masks else torch.ones(shape[:2], dtype=torch.bool)
 
 
 def chunk(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -29,8 +24,13 @@ class Objective(ABC):
 
     name: str
 
-    def __init__(self, outputs: list[str]) -> None:
-        self.outputs = outputs
+    def __init__(self, outputs: list[str], roles: Roles) -> None:
+        self.outputs, self._roles = outputs, roles
+
+    def find_real_tokens(self, batch: Batch, shape: torch.Size) -> Tensor:
+        """Which places on the first two axes of `shape` are not padding."""
+        fitting = (real for real in list_real_tokens(self._roles, batch) if real.shape == shape[:2])
+        return next(fitting, torch.ones(shape[:2], dtype=torch.bool))
 
     def get_rows(self, outputs: Mapping[str, Tensor], batch: Batch) -> Tensor:
         parts = [self._get_rows(outputs[name].float(), batch) for name in self.outputs]
@@ -74,17 +74,17 @@ class Logits(Objective):
 
     name = "KL divergence"
 
-    def __init__(self, outputs: list[str], temperature: float, picks_token: bool) -> None:
-        super().__init__(outputs)
+    def __init__(self, outputs: list[str], roles: Roles, temperature: float, picks_token: bool) -> None:
+        super().__init__(outputs, roles)
         self._temperature, self._picks_token = temperature, picks_token
 
     def _get_rows(self, output: Tensor, batch: Batch) -> Tensor:
         if self._picks_token:  # Such as the start of an answer.
-            return output.masked_fill(~find_real_tokens(batch, output.shape), -1e4)
+            return output.masked_fill(~self.find_real_tokens(batch, output.shape), -1e4)
         if output.ndim == 1 or output.shape[-1] == 1:
             output = output[:, None] if output.ndim == 1 else output
             output = torch.cat([output, torch.zeros_like(output)], -1)
-        if output.ndim > 2 and not (real := find_real_tokens(batch, output.shape)).all():
+        if output.ndim > 2 and not (real := self.find_real_tokens(batch, output.shape)).all():
             output = output[real]
         return output.flatten(0, -2)
 
@@ -105,8 +105,8 @@ class Logits(Objective):
 class Embedding(Objective):
     name = "1 - cosine"
 
-    def __init__(self, output: str, pooling: str) -> None:
-        super().__init__([output])
+    def __init__(self, output: str, roles: Roles, pooling: str) -> None:
+        super().__init__([output], roles)
         self._pooling = pooling
 
     def _get_rows(self, output: Tensor, batch: Batch) -> Tensor:
@@ -117,7 +117,7 @@ class Embedding(Objective):
             )
         if self._pooling == "none":
             return output
-        real = find_real_tokens(batch, output.shape)
+        real = self.find_real_tokens(batch, output.shape)
         if self._pooling != "mean":
             real = real & (real.cumsum(1) == (1 if self._pooling == "cls" else real.sum(1, keepdim=True)))
         return (output * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)

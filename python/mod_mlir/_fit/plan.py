@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._tools import Error
-from .subject import TINY_CAPACITY, Saving, Subject, Unit, spell_pass
+from .teacher import TINY_CAPACITY, Saving, Teacher, Unit, spell_pass
 
 # Savings are rounded down to multiples of 1 / _STEPS.
 _STEPS = 20000
@@ -63,21 +63,29 @@ class Plan:
         return [unit for unit, capacity in self.capacities.items() if capacity]
 
     def get_label(self, unit: Unit) -> str:
-        """As in `mod.router.<label>.weight`."""
+        """What the compiler calls the unit's router."""
         return str(unit) if sum(other.block == unit.block for other in self.capacities) > 1 else str(unit.block)
+
+    def name_router(self, unit: Unit) -> tuple[str, str]:
+        """The weight and the bias that converting gives the unit."""
+        return f"mod.router.{self.get_label(unit)}.weight", f"mod.router.{self.get_label(unit)}.bias"
+
+    @property
+    def router_parameters(self) -> list[str]:
+        return [name for unit in self.capacities for name in self.name_router(unit)]
 
     def scale(self, factor: float) -> Self:
         """Skips `factor` times as many tokens in each active unit."""
         scaled = {unit: max(round(1 - factor * (1 - self.capacities[unit]), 3), 0.01) for unit in self.active}
         return replace(self, capacities=self.capacities | scaled)
 
-    def get_passes(self, subject: Subject, keys: str = "all") -> list[str]:
+    def get_passes(self, teacher: Teacher, keys: str = "all") -> list[str]:
         units = sorted(self.capacities)
         off = [unit for unit in units if not self.capacities[unit]]
         kinds: dict[int, str] = {}
         for unit in units:
             kinds[unit.block] = "both" if unit.block in kinds else unit.kind
-        keyless = {unit.block for unit in off if unit.kind != "mlp" and not subject.has_cache}
+        keyless = {unit.block for unit in off if unit.kind != "mlp" and not teacher.has_cache}
         convert = spell_pass(
             "mod-convert",
             blocks=list(kinds),
@@ -86,11 +94,11 @@ class Plan:
             keys=["routed" if block in keyless else keys for block in kinds],
             select=self.select,
             keep_first=1,
-            keep_last=int(subject.pools_last),
+            keep_last=int(teacher.pools_last),
             gate="one",
             router="normed",
         )
-        first = int(subject.is_causal)
+        first = int(teacher.is_causal)
         return [convert] + [
             spell_pass("mod-set", blocks=blocks, unit=kind, select="threshold", keep_first=first, keep_last=0)
             for kind in ("attention", "mlp", "block")

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..torch._kernels import get_type
 from .data import Batch
 from .plan import Plan, get_selected
-from .subject import NO_DROPOUT, Subject, Unit, spell_pass
+from .teacher import NO_DROPOUT, Teacher, Unit, spell_pass
 
 
 class Reading(NamedTuple):
@@ -27,14 +27,15 @@ class Reading(NamedTuple):
 
 
 class Probe:
-    def __init__(self, subject: Subject, units: Iterable[Unit], seed: int) -> None:
-        self._objective, self._generator = subject.objective, torch.Generator().manual_seed(seed)
+    def __init__(self, teacher: Teacher, units: Iterable[Unit], seed: int) -> None:
+        self._objective, self._generator = teacher.objective, torch.Generator().manual_seed(seed)
         self._plan = Plan(dict.fromkeys(units, 1.0), "topk")
-        passes = [*self._plan.get_passes(subject), spell_pass("mod-expose", what="rows"), "mod-probe"]
-        self._library = subject.compile_gradients(passes, ["mod.nudge.*", "mod.router.*"])
+        passes = [*self._plan.get_passes(teacher), spell_pass("mod-expose", what="rows"), "mod-probe"]
+        routers = self._plan.router_parameters
+        self._library = teacher.compile_gradients(passes, ["mod.nudge.*", *routers])
         ports = self._library.kernels.inference.inputs
         # A router of zeros keeps its gate's stand-in gradient out of the stream.
-        self._routers = {port.name: torch.zeros(port.shape) for port in ports if port.name.startswith("mod.router.")}
+        self._routers = {port.name: torch.zeros(port.shape) for port in ports if port.name in routers}
         self._nudges = [port for port in ports if port.name.startswith("mod.nudge.")]
         self._parts: dict[Unit, list[Reading]] = defaultdict(list)
         self.bytes_per_token = 2 * sum(port.shape[2] for port in self._nudges)

@@ -9,7 +9,7 @@ import torch
 from .charts import Point, draw_line
 from .review import Review, RouteMap
 from .scores import Score
-from .subject import Saving, Subject, Unit
+from .teacher import Saving, Teacher, Unit
 
 Savings = Mapping[Unit, Saving]
 _ENTROPY_BINS = 8
@@ -22,8 +22,8 @@ def _table(header: Iterable[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
 
 
-def _describe(subject: Subject, savings: Savings, score: Score) -> dict[str, str]:
-    figures = {"FLOPs of the blocks": f"{score.get_flops(savings):.1%}", subject.objective.name: f"{score.loss:.4f}"}
+def _describe(teacher: Teacher, savings: Savings, score: Score) -> dict[str, str]:
+    figures = {"FLOPs of the blocks": f"{score.get_flops(savings):.1%}", teacher.objective.name: f"{score.loss:.4f}"}
     if score.agreements:
         figures["Same top prediction"] = f"{torch.cat(score.agreements).float().mean():.1%}"
     if perplexities := score.get_perplexities():
@@ -31,11 +31,11 @@ def _describe(subject: Subject, savings: Savings, score: Score) -> dict[str, str
     return figures
 
 
-def _show_curves(subject: Subject, savings: Savings, review: Review) -> str:
+def _show_curves(teacher: Teacher, savings: Savings, review: Review) -> str:
     labelled = [(review.score, "fitted"), *((score, "") for score in review.neighbours)]
     by_flops = [Point(100 * score.get_flops(savings), score.loss, label) for score, label in labelled]
     by_time = [Point(100 * score.seconds / review.dense_seconds, score.loss, label) for score, label in labelled]
-    dense, name = Point(100, 0, "dense"), subject.objective.name
+    dense, name = Point(100, 0, "dense"), teacher.objective.name
     return (
         "<p>Lower is better. Unlabelled points are the fitted model skipping half as many tokens, and half as many "
         "again, with no more training. Dense time is the faster of the dense model and one that skips only padding.</p>"
@@ -69,40 +69,40 @@ def _show_map(routes: RouteMap) -> str:
     return f'<div class="scroll">{table}</div>'
 
 
-def _show_entropy(subject: Subject, score: Score) -> str:
+def _show_entropy(teacher: Teacher, score: Score) -> str:
     if not score.entropies:
         return "<p>This model gives no distribution for each token or sample, so it has no entropy to show.</p>"
     entropies, depths = torch.cat(score.entropies), torch.cat(score.depths)
     bins = entropies.argsort().tensor_split(min(_ENTROPY_BINS, len(entropies)))
     points = [Point(float(entropies[rows].mean()), 100 * float(depths[rows].mean())) for rows in bins]
     return (
-        f"<p>The {len(entropies):,} {'tokens' if subject.predicts_tokens else 'samples'}, in {len(bins)} equal groups "
+        f"<p>The {len(entropies):,} {'tokens' if teacher.predicts_tokens else 'samples'}, in {len(bins)} equal groups "
         "by the entropy of their prediction. A rising line means that harder ones go deeper.</p>"
         + draw_line(points, "Entropy of the prediction, nats", "Routed units taken, %")
     )
 
 
-def _show_others(subject: Subject, savings: Savings, review: Review) -> str:
+def _show_others(teacher: Teacher, savings: Savings, review: Review) -> str:
     scores = {"Held-back data": review.score} | review.others
-    header = list(_describe(subject, savings, review.score))
+    header = list(_describe(teacher, savings, review.score))
     rows = [
-        [escape(name), f"{score.tokens:,}", *(_describe(subject, savings, score).get(key, "") for key in header)]
+        [escape(name), f"{score.tokens:,}", *(_describe(teacher, savings, score).get(key, "") for key in header)]
         for name, score in scores.items()
     ]
     return _table(["Data", "Tokens", *header], rows)
 
 
-def render(name: str, subject: Subject, savings: Savings, review: Review) -> str:
+def render(name: str, teacher: Teacher, savings: Savings, review: Review) -> str:
     score = review.score
     figures = {"Measured speed-up": f"{review.dense_seconds / score.seconds:.2f}&times;"}
-    figures |= _describe(subject, savings, score)
+    figures |= _describe(teacher, savings, score)
     sections = {
-        "Quality against cost": _show_curves(subject, savings, review),
+        "Quality against cost": _show_curves(teacher, savings, review),
         "Capacities": _show_capacities(savings, score),
         "Routing map": "<p>A filled cell is a token that took the unit. Dense units are left out.</p>"
         + "".join(map(_show_map, review.maps)),
-        "Depth against entropy": _show_entropy(subject, score),
-        "Other lengths and data": _show_others(subject, savings, review),
+        "Depth against entropy": _show_entropy(teacher, score),
+        "Other lengths and data": _show_others(teacher, savings, review),
     }
     return "\n".join(
         [

@@ -10,9 +10,9 @@ from torch import Tensor
 from .clock import Clock
 from .data import Batch, Data
 from .plan import Plan
-from .scores import Contestant, Score, evaluate, find_collapses
+from .scores import Candidate, Score, evaluate, find_collapses
 from .student import Student
-from .subject import Subject, Unit, call
+from .teacher import Teacher, Unit, call
 
 # How many tokens the fitted model's neighbours skip, as multiples of what it does.
 _NEIGHBOURS = (0.5, 1.5)
@@ -39,7 +39,7 @@ class Review:
     warnings: list[str]
 
 
-def _draw_maps(fitted: Contestant, data: Data) -> Iterator[RouteMap]:
+def _draw_maps(fitted: Candidate, data: Data) -> Iterator[RouteMap]:
     source = data.source
     for sample in data.samples[:_MAPS]:
         routes = fitted.get_routes(call(fitted.model, source.collate([sample] * (source.batch_size or 1))))
@@ -56,7 +56,7 @@ def _vary_length(held: Data) -> Iterator[tuple[str, Data]]:
 
 
 def review(
-    subject: Subject, student: Student, fitted: Contestant, held: Data, second: Data | None, clock: Clock, share: float
+    teacher: Teacher, student: Student, fitted: Candidate, held: Data, second: Data | None, clock: Clock, share: float
 ) -> Review:
     """Takes about `share` of the clock's time, besides compiling."""
 
@@ -64,13 +64,13 @@ def review(
         return clock.ration(itertools.islice(data.batches(), _MOST_BATCHES), part * share, "scoring for the report")
 
     plans = [student.plan.scale(factor) for factor in _NEIGHBOURS if student.plan.active]
-    neighbours = [Contestant.compile(subject, plan, student.get_passes(plan)) for plan in plans]
-    whole = Plan({Unit(block, "block"): 1.0 for block in range(subject.blocks)}, "topk")
-    unpadded = Contestant.compile(subject, whole, whole.get_passes(subject, keys="routed"))
-    score, baseline, *curve = evaluate(subject, [fitted, unpadded, *neighbours], take(held, 0.6))
+    neighbours = [Candidate.compile(teacher, plan, student.get_passes(plan)) for plan in plans]
+    whole = Plan({Unit(block, "block"): 1.0 for block in range(teacher.blocks)}, "topk")
+    unpadded = Candidate.compile(teacher, whole, whole.get_passes(teacher, keys="routed"))
+    score, baseline, *curve = evaluate(teacher, [fitted, unpadded, *neighbours], take(held, 0.6))
 
     extra = list(_vary_length(held)) + ([(second.source.name, second)] if second else [])
-    others = {name: evaluate(subject, [fitted], take(data, 0.4 / len(extra)))[0] for name, data in extra}
+    others = {name: evaluate(teacher, [fitted], take(data, 0.4 / len(extra)))[0] for name, data in extra}
     warnings = find_collapses(score, "held-back data")
     if second:
         warnings += find_collapses(others[second.source.name], second.source.name)

@@ -21,11 +21,11 @@ from .options import Options
 from .plan import Frontier, Plan, Survey
 from .probe import Probe
 from .result import FitResult
-from .scores import Contestant, evaluate, find_collapses
+from .scores import Candidate, evaluate, find_collapses
 from .sources import open_source
 from .student import Student
-from .subject import Saving, Subject, Unit
 from .survey import make_survey
+from .teacher import Saving, Teacher, Unit
 
 # Shares of the time.
 _PROBING, _TRYING, _SCORING, _REPORTING = 0.12, 0.13, 0.03, 0.09
@@ -84,14 +84,14 @@ def _check_paths(source: Path, target: Path, options: Options) -> None:
 
 
 def measure_units(
-    subject: Subject, savings: Mapping[Unit, Saving], source: Source, batches: Iterable[Batch], options: Options
+    teacher: Teacher, savings: Mapping[Unit, Saving], source: Source, batches: Iterable[Batch], options: Options
 ) -> Survey:
-    probe = Probe(subject, savings, options.seed)
+    probe = Probe(teacher, savings, options.seed)
     for batch in batches:
         probe.add(batch, source.count_tokens(batch))
         if sum(probe.lengths) >= min(_PROBED_TOKENS, _PROBED_BYTES / probe.bytes_per_token):
             break
-    return make_survey(probe, subject, savings, options.select)
+    return make_survey(probe, teacher, savings, options.select)
 
 
 class Run:
@@ -113,19 +113,19 @@ class Run:
     def _open(self, folder: Path) -> None:
         options, clock = self._options, self._clock
         clock.show("compiling the dense model")
-        self._subject = subject = Subject(self._source, folder, options)
+        self._teacher = teacher = Teacher(self._source, folder, options)
         self._compile_seconds = clock.elapsed
         clock.show("reading the data")
-        self._data, self._held = Data.shuffle(open_source(options.data, subject, options), options.seed).split()
+        self._data, self._held = Data.shuffle(open_source(options.data, teacher, options), options.seed).split()
         if options.max_loss:  # The rounds are judged on other samples than the result is.
             self._data, self._judged = self._data.split()
         self._second = None
         if options.second_data:
-            self._second = Data.shuffle(open_source(options.second_data, subject, options), options.seed)
+            self._second = Data.shuffle(open_source(options.second_data, teacher, options), options.seed)
             if not self._second.samples:
                 raise Error(f"{options.second_data} is too short to give a sample; add text, or lower --length")
-        self._savings = subject.find_savings(self._data.get_typical())
-        self._checkpoint = Checkpoint(self._target, make_key(subject.weights, options))
+        self._savings = teacher.find_savings(self._data.get_typical())
+        self._checkpoint = Checkpoint(self._target, make_key(teacher.weights, options))
 
         if saved := self._checkpoint.load():
             self._state = _State(**saved)
@@ -133,8 +133,8 @@ class Run:
             clock.show(f"resuming from {self._checkpoint.path}")
         else:
             batches = clock.ration(self._data.batches(), _PROBING, "measuring the units")
-            survey = measure_units(subject, self._savings, self._data.source, batches, options)
-            self._state = _State(self._try_plans(survey) if subject.generates else survey)
+            survey = measure_units(teacher, self._savings, self._data.source, batches, options)
+            self._state = _State(self._try_plans(survey) if teacher.generates else survey)
         self._frontier = Frontier.of(self._state.survey, options.select)
 
     def _try_plans(self, survey: Survey) -> Survey:
@@ -142,7 +142,7 @@ class Run:
         flops = frontier.get_flops(frontier.allow(most) if most else frontier.meet(self._options.flops or 1))
         self._clock.show("compiling for trials")
         batches = itertools.islice(self._data.repeat(self._options.seed + 1), trials.BATCHES)
-        surveys = trials.Trials(self._subject, survey, batches).improve(survey, flops)
+        surveys = trials.Trials(self._teacher, survey, batches).improve(survey, flops)
         return deque(self._clock.ration(surveys, _TRYING, "trying plans"), maxlen=1)[0]
 
     def _save(self) -> None:
@@ -156,7 +156,7 @@ class Run:
 
     def _make_student(self, plan: Plan) -> Student:
         self._clock.show("compiling the routed model")
-        return Student(self._subject, self._state.survey, plan, self._options.rank, self._options.seed)
+        return Student(self._teacher, self._state.survey, plan, self._options.rank, self._options.seed)
 
     def _train(self, plan: Plan, deadline: float, steps: int | None) -> Student:
         """The learning rate falls to nothing by the last step, or by the deadline if that comes first."""
@@ -177,7 +177,7 @@ class Run:
             if steps and (steps - student.steps) * seconds > deadline - began:
                 state.progress = max(state.progress, by_time)
             batch = next(batches)
-            newest = student.learn(batch, self._subject.teach(batch), state.progress)
+            newest = student.learn(batch, self._teacher.teach(batch), state.progress)
             loss, seconds = newest if loss is None else 0.9 * loss + 0.1 * newest, clock.elapsed - began
             clock.show(f"distilling, step {student.steps}, loss {loss:.4f}", at_once=False)
             if clock.elapsed - state.elapsed > _SECONDS_BETWEEN_SAVES:
@@ -210,8 +210,8 @@ class Run:
             deadline = clock.elapsed + (self._find_deadline() - clock.elapsed) / max(left, 1) - judging
             student = self._train(plan, deadline, (steps and steps // _ROUNDS) if left > 0 else 0)
             batches = clock.ration(itertools.islice(self._judged.batches(), _SCORED_BATCHES), _SCORING, "judging")
-            contestant = Contestant.compile(self._subject, plan, student.get_passes())
-            (score,) = evaluate(self._subject, [contestant], batches)
+            candidate = Candidate.compile(self._teacher, plan, student.get_passes())
+            (score,) = evaluate(self._teacher, [candidate], batches)
             flops = score.get_flops(self._savings)
             if score.loss <= most and (not state.best or flops < state.best[0]):
                 state.best = flops, state.allowed, student.get_state()
@@ -223,15 +223,15 @@ class Run:
         return student
 
     def _finish(self, student: Student) -> FitResult:
-        subject, clock, options = self._subject, self._clock, self._options
+        teacher, clock, options = self._teacher, self._clock, self._options
         clock.show("compiling the result")
-        fitted = Contestant.compile(subject, student.plan, student.get_passes())
+        fitted = Candidate.compile(teacher, student.plan, student.get_passes())
         if options.report:
-            found = review.review(subject, student, fitted, self._held, self._second, clock, _REPORTING)
+            found = review.review(teacher, student, fitted, self._held, self._second, clock, _REPORTING)
             score, warnings = found.score, found.warnings
         else:
             batches = clock.ration(itertools.islice(self._held.batches(), _SCORED_BATCHES), _SCORING, "scoring")
-            (score,) = evaluate(subject, [fitted], batches)
+            (score,) = evaluate(teacher, [fitted], batches)
             warnings = find_collapses(score, "held-back data")
         if not student.steps and options.steps != 0 and not options.max_loss:
             warnings.append("there was no time to train; give more --minutes")
@@ -239,9 +239,9 @@ class Run:
         if options.flops and flops > options.flops + _FLOPS_SLACK:
             warnings.append(f"on held-back data the model takes {flops:.1%} of the FLOPs, which is over the budget")
         clock.show(f"writing {self._target}")
-        subject.write(student.get_passes(), self._target)
+        teacher.write(student.get_passes(), self._target)
         if options.report:
             with replacing(Path(options.report)) as partial:
-                partial.write_text(report.render(self._source.name, subject, self._savings, found), encoding="utf-8")
+                partial.write_text(report.render(self._source.name, teacher, self._savings, found), encoding="utf-8")
         capacities = {str(unit): capacity for unit, capacity in student.plan.capacities.items()}
-        return FitResult(flops, score.loss, subject.objective.name, capacities, student.steps, warnings)
+        return FitResult(flops, score.loss, teacher.objective.name, capacities, student.steps, warnings)

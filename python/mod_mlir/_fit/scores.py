@@ -10,19 +10,19 @@ from torch import Tensor
 
 from .._model import Model
 from .data import Batch
-from .objective import Logits, chunk, find_real_tokens
+from .objective import Logits, Objective, chunk
 from .plan import Plan, count_flops, get_selected
-from .subject import Saving, Subject, Unit, call, spell_pass
+from .teacher import Saving, Teacher, Unit, call, spell_pass
 
 
 @dataclass
-class Contestant:
+class Candidate:
     plan: Plan
     model: Model
 
     @classmethod
-    def compile(cls, subject: Subject, plan: Plan, passes: Sequence[str]) -> "Contestant":
-        return cls(plan, subject.compile([*passes, spell_pass("mod-expose", what="rows,scores")]))
+    def compile(cls, teacher: Teacher, plan: Plan, passes: Sequence[str]) -> "Candidate":
+        return cls(plan, teacher.compile([*passes, spell_pass("mod-expose", what="rows,scores")]))
 
     def get_routes(self, outputs: Mapping[str, Tensor]) -> dict[Unit, Tensor]:
         """Which tokens each unit took."""
@@ -77,10 +77,10 @@ def _time(model: Model, batch: Batch) -> tuple[dict[str, Tensor], float]:
     return call(model, batch), time.perf_counter() - start
 
 
-def _find_surprises(subject: Subject, rows: Tensor, batch: Batch) -> list[Tensor]:
+def _find_surprises(teacher: Teacher, rows: Tensor, batch: Batch) -> list[Tensor]:
     """Empty unless the model predicts its own input."""
-    ids = [each for name, each in batch.items() if name.lower() in ("input_ids", "ids", "tokens", "idx")]
-    if not subject.generates or len(ids) != 1 or ids[0].numel() != len(rows) or ids[0].max() >= rows.shape[1]:
+    ids = [each for name, each in batch.items() if teacher.roles[name] == "tokens"]
+    if not teacher.generates or len(ids) != 1 or ids[0].numel() != len(rows) or ids[0].max() >= rows.shape[1]:
         return []
     sums = torch.cat([part.logsumexp(1) for (part,) in chunk(rows)])
     surprises = sums - rows.gather(1, ids[0].roll(-1, 1).reshape(-1, 1).long())[:, 0]
@@ -88,39 +88,39 @@ def _find_surprises(subject: Subject, rows: Tensor, batch: Batch) -> list[Tensor
 
 
 def _add_routes(
-    score: Score, contestant: Contestant, outputs: Mapping[str, Tensor], batch: Batch
+    score: Score, candidate: Candidate, objective: Objective, outputs: Mapping[str, Tensor], batch: Batch
 ) -> tuple[Tensor, Tensor]:
     """Returns the depth of each real token, and of each sequence."""
-    routes = contestant.get_routes(outputs)
+    routes = candidate.get_routes(outputs)
     depths = torch.stack(list(routes.values())).float().mean(0)
-    real = find_real_tokens(batch, depths.shape)
+    real = objective.find_real_tokens(batch, depths.shape)
     score.tokens += int(real.sum())
     for unit, selected in routes.items():
-        scores = outputs[f"mod.scores.{contestant.plan.get_label(unit)}"][real]
+        scores = outputs[f"mod.scores.{candidate.plan.get_label(unit)}"][real]
         score.taken[unit] += int(selected.sum())
         score.tied[unit] += len(scores) * bool(scores.min() == scores.max())
     return depths[real], depths.sum(1) / real.sum(1).clamp(min=1)
 
 
-def evaluate(subject: Subject, contestants: Sequence[Contestant], batches: Iterable[Batch]) -> list[Score]:
+def evaluate(teacher: Teacher, candidates: Sequence[Candidate], batches: Iterable[Batch]) -> list[Score]:
     """The models take turns on each batch, so that their times compare."""
-    objective, scores = subject.objective, [Score(each.plan) for each in contestants]
+    objective, scores = teacher.objective, [Score(each.plan) for each in candidates]
     for number, batch in enumerate(batches):
         if not number:  # A first run maps the weights.
-            for model in (subject.dense, *(each.model for each in contestants)):
-                model(**{name: each if subject.inputs[0].shape[0] > 0 else each[:1] for name, each in batch.items()})
-        outputs, dense_seconds = _time(subject.dense, batch)
+            for model in (teacher.dense, *(each.model for each in candidates)):
+                model(**{name: each if teacher.inputs[0].shape[0] > 0 else each[:1] for name, each in batch.items()})
+        outputs, dense_seconds = _time(teacher.dense, batch)
         dense = objective.get_rows(outputs, batch)
-        dense_surprises = _find_surprises(subject, dense, batch)
-        for contestant, score in zip(contestants, scores, strict=True):
-            outputs, seconds = _time(contestant.model, batch)
+        dense_surprises = _find_surprises(teacher, dense, batch)
+        for candidate, score in zip(candidates, scores, strict=True):
+            outputs, seconds = _time(candidate.model, batch)
             rows = objective.get_rows(outputs, batch)
             score.seconds += seconds
             score.dense_seconds += dense_seconds
             score.losses.append(objective.measure(rows, dense))
-            score.surprises += _find_surprises(subject, rows, batch)
+            score.surprises += _find_surprises(teacher, rows, batch)
             score.dense_surprises += dense_surprises
-            depths = _add_routes(score, contestant, outputs, batch)[not subject.predicts_tokens]
+            depths = _add_routes(score, candidate, objective, outputs, batch)[not teacher.predicts_tokens]
             if isinstance(objective, Logits):
                 score.agreements.append(rows.argmax(1) == dense.argmax(1))
             if isinstance(objective, Logits) and len(depths) == len(rows):

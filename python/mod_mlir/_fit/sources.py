@@ -17,24 +17,25 @@ from ..torch._kernels import get_type
 from .data import Batch, Source
 from .options import Options
 from .rows import Row, read_rows
-from .subject import Subject
+from .teacher import Teacher
 
 _DEFAULT_LENGTH = 256
 # More than a fit of hours can use. Of a longer file, a seeded part is tokenized.
 _MOST_CHARACTERS = 20_000_000
+_TEXT_ROLES = ("tokens", "mask", "token_types", "positions", "unused")
 _IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
-def open_source(name: PathLike, subject: Subject, options: Options) -> Source:
+def open_source(name: PathLike, teacher: Teacher, options: Options) -> Source:
     path = Path(name)
     source: Source
     if path.is_dir():
-        source = Images(path, subject, options)
+        source = Images(path, teacher, options)
     elif path.suffix.lower() == ".npz":
-        source = Tensors(path, subject)
+        source = Tensors(path, teacher)
     else:
-        source = Text(path, subject, options)
-    source.name, source.batch_size = str(path), _get_size(subject.inputs[0], 0)
+        source = Text(path, teacher, options)
+    source.name, source.batch_size = str(path), _get_size(teacher.inputs[0], 0)
     return source
 
 
@@ -56,15 +57,16 @@ def _load_pretrained(kind: str, flag: str, name: PathLike | None, path: Path) ->
 class Text(Source):
     """A sample is a row. For a model that generates, it is a stretch of all rows, with line breaks between them."""
 
-    def __init__(self, path: Path, subject: Subject, options: Options) -> None:
-        self._ports = self._find_ports(path, subject.inputs)
-        self._fixed = _get_size(self._ports["ids"], 1)
-        self._limit, self.can_pad = subject.longest, "mask" in self._ports
+    def __init__(self, path: Path, teacher: Teacher, options: Options) -> None:
+        self._tokens = self._find_tokens(path, teacher)
+        self._ports = [(port, teacher.roles[port.name]) for port in teacher.inputs]
+        self._fixed = _get_size(self._tokens, 1)
+        self._limit, self.can_pad = teacher.longest, "mask" in teacher.roles.values()
         length = self._fixed or options.length or min(_DEFAULT_LENGTH, self._limit)
         rows = self._limit_size(read_rows(path, options), options.seed)
         self._tokenizer = _load_pretrained("AutoTokenizer", "tokenizer", options.tokenizer, path)
         self._types: list[list[int]] | None = None
-        if subject.generates or (self._fixed and not self.can_pad):
+        if teacher.generates or (self._fixed and not self.can_pad):
             lines = ["\n".join(row) + "\n" for row in rows]
             ids = self._tokenizer(lines, add_special_tokens=False, verbose=False)["input_ids"]
             self._cut(list(itertools.chain.from_iterable(ids)), length)
@@ -75,17 +77,17 @@ class Text(Source):
             self.lengths = [len(ids) for ids in self._ids]
 
     @staticmethod
-    def _find_ports(path: Path, ports: Sequence[Port]) -> dict[str, Port]:
-        roles = {"mask": "mask", "type": "types", "segment": "types", "position": "positions"}
+    def _find_tokens(path: Path, teacher: Teacher) -> Port:
+        """The input that takes them. It is an error unless the others can be made too."""
         found: dict[str, Port] = {}
-        for port in ports:
-            role = next((role for word, role in roles.items() if word in port.name.lower()), "ids")
-            if role in found or len(port.shape) != 2 or (role == "ids" and get_type(port).is_floating_point):
+        for port in teacher.inputs:
+            role = teacher.roles[port.name]
+            if role not in _TEXT_ROLES or len(port.shape) != 2 or (role in found and role != "unused"):
                 raise Error(f"cannot make the input '{port.name}' from the text in {path}; give tensors in a .npz file")
             found[role] = port
-        if "ids" not in found:
+        if "tokens" not in found:
             raise Error(f"the model has no input for the tokens of {path}; give tensors in a .npz file")
-        return found
+        return found["tokens"]
 
     @staticmethod
     def _limit_size(rows: list[Row], seed: int) -> list[Row]:
@@ -116,15 +118,16 @@ class Text(Source):
 
         positions = torch.arange(width).repeat(len(samples), 1)
         made = {
-            "ids": pad(self._ids, self._tokenizer.pad_token_id or 0),
+            "tokens": pad(self._ids, self._tokenizer.pad_token_id or 0),
             "mask": positions < torch.tensor([[self.lengths[i]] for i in samples]),
-            "types": pad(self._types, 0) if self._types else torch.zeros_like(positions),
+            "token_types": pad(self._types, 0) if self._types else torch.zeros_like(positions),
             "positions": positions,
+            "unused": torch.zeros_like(positions),
         }
-        return {port.name: made[role].to(get_type(port)) for role, port in self._ports.items()}
+        return {port.name: made[role].to(get_type(port)) for port, role in self._ports}
 
     def count_tokens(self, batch: Batch) -> int:
-        return int(batch[self._ports["ids"].name].shape[1])
+        return int(batch[self._tokens.name].shape[1])
 
     def name_tokens(self, sample: int) -> list[str]:
         return [self._tokenizer.decode([token]) for token in self._ids[sample]]
@@ -141,11 +144,11 @@ class Text(Source):
 class Images(Source):
     """Every picture under a folder. Each is read when it is needed."""
 
-    def __init__(self, path: Path, subject: Subject, options: Options) -> None:
-        if len(subject.inputs) != 1 or len(subject.inputs[0].shape) != 4:
-            names = [port.name for port in subject.inputs]
+    def __init__(self, path: Path, teacher: Teacher, options: Options) -> None:
+        if len(teacher.inputs) != 1 or len(teacher.inputs[0].shape) != 4:
+            names = [port.name for port in teacher.inputs]
             raise Error(f"{path} is a folder, which should hold images, but the model takes {names}")
-        self._port = subject.inputs[0]
+        self._port = teacher.inputs[0]
         visible = (f for f in path.rglob("*") if not any(part[0] == "." for part in f.relative_to(path).parts))
         self._files = sorted(f for f in visible if f.suffix.lower() in _IMAGE_SUFFIXES and f.is_file())
         if not self._files:
@@ -153,7 +156,7 @@ class Images(Source):
         self._processor = _load_pretrained("AutoImageProcessor", "processor", options.processor, path)
         for file in self._files:  # Now, rather than minutes into the fit.
             self._read(file, decode=False)
-        self.lengths = [subject.count_tokens(self.collate([0]))] * len(self._files)
+        self.lengths = [teacher.count_tokens(self.collate([0]))] * len(self._files)
 
     @staticmethod
     def _read(file: Path, decode: bool = True) -> Any:
@@ -173,16 +176,16 @@ class Images(Source):
 class Tensors(Source):
     """An array for each input, with the samples along its first axis."""
 
-    def __init__(self, path: Path, subject: Subject) -> None:
+    def __init__(self, path: Path, teacher: Teacher) -> None:
         try:
             with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
-                self._tensors = {port.name: self._read(path, file, port) for port in subject.inputs}
+                self._tensors = {port.name: self._read(path, file, port) for port in teacher.inputs}
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise Error(f"cannot read {path} as arrays of numbers: {error}") from None
         counts = {name: len(tensor) for name, tensor in self._tensors.items()}
         if len(set(counts.values())) > 1 or not all(counts.values()):
             raise Error(f"{path}: expected as many samples of each input, and some, got {counts}")
-        self.lengths = [subject.count_tokens(self.collate([0]))] * max(counts.values())
+        self.lengths = [teacher.count_tokens(self.collate([0]))] * max(counts.values())
 
     @staticmethod
     def _read(path: Path, file: Any, port: Port) -> torch.Tensor:

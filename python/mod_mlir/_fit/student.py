@@ -13,9 +13,8 @@ from .._tools import Error
 from .data import Batch
 from .optimizer import Orthogonal
 from .plan import Plan, Survey
-from .subject import NO_DROPOUT, Subject, Unit, spell_pass
+from .teacher import NO_DROPOUT, Teacher, Unit, spell_pass
 
-_ROUTER, _ADAPTER = "mod.router.", "mod.adapter."
 # A gate of one has a stand-in gradient, which also flows into the stream. Small scores make that part negligible.
 _SCORE_SIZE = 1e-3
 # Thresholds follow the scores of so many batches.
@@ -28,24 +27,25 @@ _WARM_UP_STEPS, _BOLD_STEPS = 4, 32
 class Student:
     """A rank of 0 trains only the routers. Otherwise adapters and the model's vectors train too."""
 
-    def __init__(self, subject: Subject, survey: Survey, plan: Plan, rank: int, seed: int) -> None:
-        self._subject, self.plan = subject, plan
+    def __init__(self, teacher: Teacher, survey: Survey, plan: Plan, rank: int, seed: int) -> None:
+        self._teacher, self.plan = teacher, plan
         self._adapt = [spell_pass("mod-add-adapters", rank=rank, seed=seed)] if rank else []
-        found = subject.read(self._adapt) if rank else {}
+        found = teacher.read(self._adapt) if rank else {}
         # How much each adapted matrix stretches its input, which differs tenfold between models.
         self._gains = {
-            name: float(found[name.removeprefix(_ADAPTER).removesuffix(".up")].float().norm()) / up.shape[1] ** 0.5
-            for name, up in found.items()
-            if name.startswith(_ADAPTER) and name.endswith(".up")
+            up: float(found[name].float().norm()) / found[up].shape[1] ** 0.5
+            for name in teacher.parameters
+            if (up := f"mod.adapter.{name}.up") in found
         }
         self.weights = {
             name: each.to(torch.float32, copy=True).requires_grad_()
             for name, each in found.items()
-            if name.startswith(_ADAPTER) or each.ndim == 1
+            if name not in teacher.parameters or each.ndim == 1
         }
-        globs = [re.sub(r"[^\w./:]", "?", name) for name in self.weights if not name.startswith(_ADAPTER)]
-        passes = [*self._adapt, *plan.get_passes(subject), spell_pass("mod-expose", what="rows,scores")]
-        self._library = subject.compile_gradients(passes, ["mod.*", *globs])
+        globs = [re.sub(r"[^\w./:]", "?", name) for name in self.weights if name in teacher.parameters]
+        globs += ["mod.adapter.*.down", "mod.adapter.*.up"] if rank else []
+        passes = [*self._adapt, *plan.get_passes(teacher), spell_pass("mod-expose", what="rows,scores")]
+        self._library = teacher.compile_gradients(passes, [*plan.router_parameters, *globs])
         self._survey = survey
         # A router's change, in deviations of its inputs.
         self._turns = {unit: torch.zeros_like(survey[unit].router, requires_grad=True) for unit in plan.active}
@@ -74,24 +74,24 @@ class Student:
     def _get_routers(self, plan: Plan) -> dict[str, Tensor]:
         routers: dict[str, Tensor] = {}
         for unit, capacity in plan.capacities.items():
-            finding, name = self._survey[unit], _ROUTER + plan.get_label(unit)
+            finding = self._survey[unit]
             weight, bias = torch.zeros_like(finding.router), -1.0
             if capacity:
                 weight = _SCORE_SIZE * (finding.router + self._turns[unit] / finding.spread)
                 # Before there are any scores, every token passes.
                 seen = self._scores[unit]
                 bias = -torch.cat(list(seen)).nan_to_num(posinf=1).quantile(1 - capacity).item() if seen else 1.0
-            routers |= {f"{name}.weight": weight, f"{name}.bias": torch.tensor([bias])}
+            routers.update(zip(plan.name_router(unit), (weight, torch.tensor([bias])), strict=True))
         return routers
 
     def _run(self, batch: Batch) -> Tensor:
         routers = self._get_routers(self.plan)
         outputs = self._library(batch | self.weights | routers | NO_DROPOUT)
         for unit in self.plan.active:
-            label = self.plan.get_label(unit)
-            scores = outputs[f"mod.scores.{label}"].detach() - routers[f"{_ROUTER}{label}.bias"]
-            self._scores[unit].append(self._subject.rank_kept_first(scores, batch))
-        return self._subject.objective.get_rows(outputs, batch)
+            _, bias = self.plan.name_router(unit)
+            scores = outputs[f"mod.scores.{self.plan.get_label(unit)}"].detach() - routers[bias]
+            self._scores[unit].append(self._teacher.rank_kept_first(scores, batch))
+        return self._teacher.objective.get_rows(outputs, batch)
 
     def calibrate(self, batches: Iterable[Batch], count: int = 2) -> None:
         """Moves the thresholds alone, until they rest on `count` batches."""
@@ -107,7 +107,7 @@ class Student:
         Returns the training loss.
         """
         rows = self._run(batch)
-        loss, gradient = self._subject.objective.differentiate(rows, dense)
+        loss, gradient = self._teacher.objective.differentiate(rows, dense)
         if not loss < torch.inf:
             raise Error(f"training diverged at step {self.steps}; try a higher budget, or --rank=0")
         self.steps += 1
@@ -124,9 +124,9 @@ class Student:
 
     def get_passes(self, plan: Plan | None = None) -> list[str]:
         """What makes this model from the dense one. Another `plan` may change the capacities of active units."""
-        plan, subject = plan or self.plan, self._subject
-        merge = [*self._adapt, subject.store("weights", self.weights), "mod-merge-adapters"] if self._adapt else []
-        return [*merge, *plan.get_passes(subject), subject.store("routers", self._get_routers(plan))]
+        plan, teacher = plan or self.plan, self._teacher
+        merge = [*self._adapt, teacher.store("weights", self.weights), "mod-merge-adapters"] if self._adapt else []
+        return [*merge, *plan.get_passes(teacher), teacher.store("routers", self._get_routers(plan))]
 
     def get_state(self) -> dict[str, Any]:
         return {

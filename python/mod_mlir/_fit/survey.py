@@ -8,7 +8,7 @@ from torch import Tensor
 from .._tools import Error
 from .plan import Choice, Finding, Survey
 from .probe import Probe, Reading
-from .subject import Saving, Subject, Unit
+from .teacher import Saving, Teacher, Unit
 
 # Above these, what a unit saves does not pay for its router's pass over the tokens.
 _CAPACITIES = range(25, 901, 25)
@@ -36,15 +36,15 @@ def _regress(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class _Tokens:
     """Replays routing on the tokens that were probed."""
 
-    def __init__(self, probe: Probe, subject: Subject, select: str) -> None:
+    def __init__(self, probe: Probe, teacher: Teacher, select: str) -> None:
         counts = torch.tensor(probe.lengths)
         self._sequences = torch.repeat_interleave(counts)
         self._starts = (counts.cumsum(0) - counts)[self._sequences]
         positions, self._lengths = torch.arange(len(self._starts)) - self._starts, counts[self._sequences]
         self._runs = (positions % _RUN == 0).cumsum(0) - 1
         self._rows, self._select = probe.rows, select
-        self._always = (positions == 0) & subject.is_causal
-        self._kept = (positions == 0) | ((positions == self._lengths - 1) & subject.pools_last)
+        self._always = (positions == 0) & teacher.is_causal
+        self._kept = (positions == 0) | ((positions == self._lengths - 1) & teacher.pools_last)
         if self._kept.all():
             raise Error("the samples are too short to route: every token of them is a first or a last one")
 
@@ -80,8 +80,8 @@ class _Tokens:
         return float(apart.sqrt() * together.sqrt()) / 2 / self._rows
 
 
-def make_survey(probe: Probe, subject: Subject, savings: Mapping[Unit, Saving], select: str) -> Survey:
-    tokens, survey = _Tokens(probe, subject, select), {}
+def make_survey(probe: Probe, teacher: Teacher, savings: Mapping[Unit, Saving], select: str) -> Survey:
+    tokens, survey = _Tokens(probe, teacher, select), {}
     for unit, reading in probe.collect():
         if not reading.effects.isfinite().all():
             raise Error(f"the dense model gives a NaN or an infinity on this data, from unit {unit} on")

@@ -10,7 +10,7 @@ import torch
 
 from .data import Batch
 from .plan import Frontier, Plan, Survey
-from .subject import TINY_CAPACITY, Subject, Unit, call
+from .teacher import TINY_CAPACITY, Teacher, Unit, call
 
 BATCHES = 2
 # A trial makes one unit's damage this much dearer or cheaper. Each factor has a round of all the units.
@@ -27,12 +27,12 @@ def weigh(survey: Survey, weights: Mapping[Unit, float]) -> Survey:
 class Trials:
     """One library serves every plan, with top-k standing in for thresholds."""
 
-    def __init__(self, subject: Subject, survey: Survey, batches: Iterable[Batch]) -> None:
+    def __init__(self, teacher: Teacher, survey: Survey, batches: Iterable[Batch]) -> None:
         whole = Plan(dict.fromkeys(survey, 1.0), "topk")
-        routers = {f"mod.router.{whole.get_label(unit)}.weight": found.router for unit, found in survey.items()}
-        passes = [*whole.get_passes(subject), subject.store("routers", routers), "mod-add-controls"]
-        self._model, self._objective, self._units = subject.compile(passes), subject.objective, sorted(survey)
-        self._lessons = [(batch, subject.teach(batch)) for batch in batches]
+        routers = {whole.name_router(unit)[0]: found.router for unit, found in survey.items()}
+        passes = [*whole.get_passes(teacher), teacher.store("routers", routers), "mod-add-controls"]
+        self._model, self._objective, self._units = teacher.compile(passes), teacher.objective, sorted(survey)
+        self._lessons = [(batch, teacher.teach(batch)) for batch in batches]
 
     def measure(self, plan: Plan) -> float:
         self._model.set_controls([plan.capacities.get(unit, 1) or TINY_CAPACITY for unit in self._units])

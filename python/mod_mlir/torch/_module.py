@@ -18,7 +18,7 @@ from ._autograd import Differentiable
 from ._export import Example, export
 from ._kernels import Kernels
 from ._metrics import RouterMetrics
-from ._snapshot import EXPERTS, ROUTERS, Snapshot, get_original
+from ._snapshot import Snapshot
 
 _SEED, _LOSS, _CONFUSION, _FLOPS = "mod.seed", "mod.router_loss", "mod.confusion.", "mod.flops"
 
@@ -99,7 +99,7 @@ class Module(nn.Module):  # type: ignore[misc]
         self._trained = list(weights)
         for name, tensor in weights.items():
             self._put(name, nn.Parameter(tensor.to(torch.float32, copy=True)))
-        if shared := [name for name in self._snapshot.find_shared_vectors() if name in weights]:
+        if shared := [name for name in self._snapshot.shared_vectors if name in weights]:
             message = (
                 f"several norms share {', '.join(shared)}, and will train as one. Exporters merge equal tensors, "
                 "such as those of a new model; Module.from_torch keeps them apart"
@@ -119,11 +119,11 @@ class Module(nn.Module):  # type: ignore[misc]
         with tempfile.TemporaryDirectory(prefix="mod-mlir-") as folder:
             used = export(model, example, Path(folder, "model.onnx"), dropout)
             snapshot = Snapshot(Path(folder, "model.onnx"), options.pop("routing", None), options.pop("experts", None))
-        known = list(snapshot.read(["*"]))
-        replaced = snapshot.find_replaced()
+        known, added = snapshot.parameters, snapshot.router_parameters | set(snapshot.originals)
+        replaced = set(snapshot.originals.values()) - set(known)
         used -= replaced
         wanted = [name for name, each in model.named_parameters() if each.requires_grad and name in used]
-        trained = [name for name in known if name in wanted or name.startswith((ROUTERS, EXPERTS))]
+        trained = [name for name in known if name in wanted or name in added]
         if not trained:
             raise Error("the model has no parameter that requires a gradient, and no router")
         module = cls(snapshot, ["*"] if len(trained) == len(known) else trained, **options)
@@ -214,7 +214,7 @@ class Module(nn.Module):  # type: ignore[misc]
             passes.append("mod-add-controls")
         if self.budget is not None:
             passes.append("mod-count-flops")
-        return passes + ["mod-router-loss"] * self._snapshot.has_routers
+        return passes + ["mod-router-loss"] * bool(self._snapshot.router_parameters)
 
     def _get_library(self, device: torch.device) -> Differentiable:
         passes = ",".join(self._list_passes())
@@ -234,7 +234,7 @@ class Module(nn.Module):  # type: ignore[misc]
         return torch.randint(torch.iinfo(torch.int64).max, (1,), device=device)
 
     def _check_routed(self) -> None:
-        if not self._snapshot.has_routers:
+        if not self._snapshot.router_parameters:
             raise Error("the model has no routers; convert it, or give Module the option 'routing'")
         if not self._side_outputs:
             raise Error("the routers have nothing to report before the module is called")
@@ -253,7 +253,7 @@ class Module(nn.Module):  # type: ignore[misc]
         added = {name: self._get(name) for name in self._trained if name not in state}
         for name, each in added.items():
             # The experts were copied from the export, whose matrices hold placeholders.
-            if (original := get_original(name)) in originals:
+            if (original := self._snapshot.originals.get(name)) in originals:
                 each.detach().copy_(originals[original].detach())
         self._modules.clear()
         self._parameters.clear()

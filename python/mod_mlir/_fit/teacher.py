@@ -1,4 +1,4 @@
-"""The dense model, in a private folder where its routed forms are compiled."""
+"""The dense model that a student learns from, in a private folder where its routed forms are compiled."""
 
 import json
 import re
@@ -11,12 +11,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from .._description import describe_after, get_roles
 from .._model import Model, load
 from .._tools import CompilerWarning, Error, Option, PathLike, run_tool, spell_options
 from ..torch._autograd import Differentiable
 from ..torch._kernels import Kernels, get_type
 from .data import Batch
-from .objective import Embedding, Logits, Objective, find_real_tokens
+from .objective import Embedding, Logits, Objective
 from .options import Options
 
 # A classifier is sure of nearly every sample, which hides most of what it computes. A language model is not.
@@ -54,15 +55,16 @@ def call(model: Model, batch: Batch) -> dict[str, Tensor]:
     return {name: adopt(array) for name, array in model(**batch).items()}
 
 
-class Subject:
+class Teacher:
     def __init__(self, source: PathLike, folder: Path, options: Options) -> None:
         self.folder, self._threads = folder, options.threads
         self.weights = folder / "model.mlir.weights"
-        run_tool("mod-opt", source, "--emit-bytecode", "-o", folder / "model.mlir")
-        text = self._transform([])
-        if "mod.route " in text:
+        found = describe_after(source, "--emit-bytecode", "-o", folder / "model.mlir")
+        if found["routers"]:
             raise Error(f"{source} is routed already; fit the dense model")
-        self.has_cache = self._find_signature(text) != self._find_signature(self._transform(["mod-drop-cache"]))
+        self.has_cache = any(port["role"] in ("cache", "condition") for port in found["inputs"] + found["outputs"])
+        self.roles = get_roles(found)
+        self.parameters: set[str] = {each["name"] for each in found["parameters"]}
         report = self._report([])
         self.blocks = len(report["blocks"])
         self.is_causal = all(block["causal"] for block in report["blocks"])
@@ -74,10 +76,6 @@ class Subject:
         self.generates = self.is_causal and self.predicts_tokens
         self.pools_last = options.pooling == "last" or (self.is_causal and not self.predicts_tokens)
 
-    @staticmethod
-    def _find_signature(text: str) -> list[str]:
-        return re.findall(r'nn\.name = "([^"]*)"', text)
-
     def _choose_objective(self, options: Options) -> tuple[Objective, bool]:
         """And whether it has a row for each token."""
         ports = {port.name: port for port in self.dense._outputs if get_type(port).is_floating_point}
@@ -86,14 +84,14 @@ class Subject:
         logits = [name for name in ports if "logits" in name.lower()]
         names = [options.output_name] if options.output_name else logits or list(ports)
         if options.pooling:
-            return Embedding(options.output_name or next(iter(ports)), options.pooling), False
+            return Embedding(options.output_name or next(iter(ports)), self.roles, options.pooling), False
         first = ports[names[0]]
         if not logits and not options.output_name and re.search("hidden|embed|pool", first.name.lower()):
             raise Error(f"the output '{first.name}' does not look like logits; say how it is used with --pooling")
         alike = [name for name in names if name in logits and ports[name].shape == first.shape] or names[:1]
         per_token = len(first.shape) > 2
         temperature = 1 if per_token and self.is_causal else _CLASSIFIER_TEMPERATURE
-        return Logits(alike, temperature, picks_token=first.shape[1:] == (-1,)), per_token
+        return Logits(alike, self.roles, temperature, picks_token=first.shape[1:] == (-1,)), per_token
 
     def _transform(self, passes: Sequence[str], *arguments: PathLike) -> str:
         flags = ("--" + each.replace("{", "=").removesuffix("}") for each in passes)
@@ -145,7 +143,7 @@ class Subject:
 
     def rank_kept_first(self, scores: Tensor, batch: Batch) -> Tensor:
         """The real tokens' scores, with infinity for those that every active unit takes."""
-        real = find_real_tokens(batch, scores.shape)
+        real = self.objective.find_real_tokens(batch, scores.shape)
         places = real.cumsum(1)
         kept = (places == 1) | ((places == places[:, -1:]) & self.pools_last)
         return scores.masked_fill(kept, torch.inf)[real]
