@@ -21,5 +21,9 @@ config.environment["PATH"] = os.pathsep.join([f"{build}/bin", llvm, os.environ["
 config.substitutions += [
     ("%transformer", f"{python} {root}/examples/transformer.py"),
     ("%generated", f"{build}/include/mod"),
+    ("%plugin", f"{build}/lib/ModPlugin.so"),
+    ("%llvm_lib", f"{llvm}/../lib"),
     ("%root", str(root)),
 ]
+if "MOD_SANITIZE" in os.environ:
+    config.available_features.add("sanitized")

@@ -25,6 +25,8 @@ def test_the_package_and_the_lit_set_up(folder):
     run("cmake", "-S", "project", "-B", "build", "-G", "Ninja", *flags)
     run("ninja", "-C", "build")
     assert run("build/count-routes", "dense.onnx") == "1 routes\n"
+    assert "mod." not in run("build/my-opt", ROOT / "examples/lit/routed-mlp.mlir", "--convert-mod-to-linalg")
+    assert "protobuf" not in run("ninja", "-C", "build", "-t", "commands", "my-opt")
 
     shutil.copytree(prefix / "share/mod-mlir/lit", "checks")
     path = os.pathsep.join([f"{prefix}/bin", "/usr/lib/llvm-22/bin", os.defpath])

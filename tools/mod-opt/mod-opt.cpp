@@ -8,6 +8,7 @@
 #include "mlir/Bytecode/BytecodeWriter.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
+#include "mod/Conversion/Passes.h"
 #include "mod/Dialect/NN/Model.h"
 #include "mod/Onnx/Onnx.h"
 #include "mod/Pipelines/Tool.h"
@@ -97,6 +98,7 @@ int main(int argc, char **argv) {
   mlir::DialectRegistry registry;
   registerDialects(registry);
   registerPasses();
+  registerLinalgConversions(registry);
   mlir::MlirOptMainConfig::registerCLOptions(registry);
   mlir::registerAsmPrinterCLOptions();
   mlir::registerMLIRContextCLOptions();
