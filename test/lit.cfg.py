@@ -19,6 +19,7 @@ config.test_source_root = str(root / "test")
 config.test_exec_root = f"{build}/test/lit"
 config.environment["PATH"] = os.pathsep.join([f"{build}/bin", llvm, os.environ["PATH"]])
 config.substitutions += [
+    ("%python", str(python)),
     ("%transformer", f"{python} {root}/examples/transformer.py"),
     ("%generated", f"{build}/include/mod"),
     ("%plugin", f"{build}/lib/ModPlugin.so"),

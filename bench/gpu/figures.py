@@ -47,7 +47,7 @@ def measure_triton(kernel: str, stages: int, **constants: int) -> float:
 def find_products(kernels: str) -> dict[str, Constants]:
     """The sizes and strides of each matmul and sum of outer products, as Triton's takes them."""
     products = {}
-    pattern = r"private @(matmul_\d+|outer_\d+).*?kernel\.\w+\[[^\]]*%c(\d+)_\w+, %c(\d+)_\w+\]([^\n]*)"
+    pattern = r"private @(matmul_\d+|outer_\d+).*? rows %\w+ \w+ %c(\d+)_\w+ \w+ %c(\d+)_\w+([^\n]*)"
     for name, first, second, attributes in re.findall(pattern, kernels, re.DOTALL):
         if name.startswith("outer"):
             sizes = (int(second), OUTER_DEPTH, 1, int(first), int(second), 1)

@@ -5,11 +5,11 @@
 
 int main(int argc, char **argv) try {
   mod::require(argc == 2, "expected a model");
-  mod::Workbench bench;
-  mlir::OwningOpRef<mlir::ModuleOp> module = bench.load(argv[1]);
-  mlir::PassManager passes(&bench.context);
+  mod::CompilerContext context;
+  mlir::OwningOpRef<mlir::ModuleOp> module = context.load(argv[1]);
+  mlir::PassManager passes(&context);
   passes.addPass(mod::createConvertPass());
-  bench.check(passes.run(*module));
+  context.check(passes.run(*module));
 
   int routes = 0;
   module->walk([&](mod::RouteOp) { ++routes; });

@@ -12,7 +12,6 @@
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/xxhash.h"
-#include "llvm/TargetParser/Host.h"
 
 using namespace mod;
 namespace fs = llvm::sys::fs;
@@ -39,18 +38,11 @@ static std::string getKey(mlir::ModuleOp module,
   std::ignore = fs::status(fs::getMainExecutable(nullptr, nullptr), compiler);
   os << MOD_VERSION
      << compiler.getLastModificationTime().time_since_epoch().count() << ' '
-     << compiler.getSize() << createBackend(module, options)->getTarget()
-     << (options.cpu == "native" ? llvm::sys::getHostCPUName()
-                                 : StringRef(options.cpu))
-     << options.train.empty() << options.decode
-     << (options.precision ? int(*options.precision) : -1);
+     << compiler.getSize() << options.train.empty() << options.decode;
   module.print(os, mlir::OpPrintingFlags().enableDebugInfo().useLocalScope());
-  const NamedTensors &weights = nn::getWeights(module.getContext());
-  module.walk([&](nn::WeightOp weight) {
-    if (auto found = weights.find(weight.getName()); found != weights.end())
-      os << int(found->second.getDType()) << ' '
-         << llvm::xxh3_64bits(found->second.getBytes());
-  });
+  for (const auto &[name, data] : nn::getWeights(module.getContext()))
+    os << name << nn::getTensorType(data, module.getContext())
+       << llvm::xxh3_64bits(data.getBytes()) << ' ';
   llvm::XXH128_hash_t hash =
       llvm::xxh3_128bits(llvm::arrayRefFromStringRef(text));
   return llvm::formatv("{0:x-16}{1:x-16}", hash.high64, hash.low64);
@@ -58,8 +50,8 @@ static std::string getKey(mlir::ModuleOp module,
 
 std::string mod::compileJustInTime(StringRef input,
                                    const CompileOptions &options) {
-  Workbench bench;
-  mlir::OwningOpRef<mlir::ModuleOp> module = prepare(bench, input, options);
+  CompilerContext context;
+  mlir::OwningOpRef<mlir::ModuleOp> module = prepare(context, input, options);
   // llvm::pruneCache removes only files with this prefix.
   std::string folder = getCacheFolder();
   std::string library =
@@ -71,6 +63,6 @@ std::string mod::compileJustInTime(StringRef input,
   policy.Interval = std::chrono::seconds(0);
   policy.MaxSizeBytes = largestCache;
   llvm::pruneCache(folder, policy);
-  compileModule(bench, *module, options, library);
+  compileModule(context, *module, options, library);
   return library;
 }

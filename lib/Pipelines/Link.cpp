@@ -2,6 +2,8 @@
 
 #include "Library.h"
 #include "lld/Common/Driver.h"
+#include "mod/Codegen/Passes.h"
+#include "mod/Codegen/Translate.h"
 #include "mod/Support/Files.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/Module.h"
@@ -16,6 +18,7 @@ LLD_HAS_DRIVER(elf)
 extern "C" const char modRuntimeObjectBegin[], modRuntimeObjectEnd[];
 
 using namespace mod;
+using namespace mod::codegen;
 namespace path = llvm::sys::path;
 
 /// An object file that holds the runtime::Library, and returns its address.
@@ -23,8 +26,7 @@ static std::string buildTableObject(runtime::Program &program, bool hasKernels,
                                     StringRef library) {
   llvm::LLVMContext context;
   llvm::Module module("program", context);
-  std::unique_ptr<llvm::TargetMachine> machine =
-      createMachine(hostTriple, "x86-64", "");
+  std::unique_ptr<llvm::TargetMachine> machine = createBaselineMachine();
   module.setTargetTriple(machine->getTargetTriple());
   module.setDataLayout(machine->createDataLayout());
   llvm::IRBuilder<> builder(context);

@@ -8,11 +8,14 @@ using runtime::Argument;
 using runtime::Size;
 using runtime::SizeId;
 
+/// Each kernel's geometry, in terms of its arguments.
+using Geometries = llvm::MapVector<StringRef, Shape>;
+
 namespace {
-class EntryBuilder {
+class EntryTable {
 public:
-  EntryBuilder(mlir::func::FuncOp model, const WeightsLayout &weights)
-      : model(model), weights(weights) {}
+  EntryTable(mlir::func::FuncOp function, const WeightsLayout &weights)
+      : function(function), weights(weights) {}
   runtime::Entry build(const Geometries &geometries);
 
 private:
@@ -24,7 +27,7 @@ private:
   runtime::Launch getLaunch(mlir::func::CallOp call,
                             const Geometries &geometries);
 
-  mlir::func::FuncOp model;
+  mlir::func::FuncOp function;
   const WeightsLayout &weights;
   runtime::Entry entry;
   std::map<std::tuple<Size::Op, int64_t, int64_t>, SizeId> steps;
@@ -32,14 +35,14 @@ private:
 };
 } // namespace
 
-SizeId EntryBuilder::add(Size::Op op, int64_t a, int64_t b) {
+SizeId EntryTable::add(Size::Op op, int64_t a, int64_t b) {
   auto [step, isNew] = steps.try_emplace({op, a, b}, entry.sizes.size());
   if (isNew)
     entry.sizes.push_back({op, a, b});
   return step->second;
 }
 
-SizeId EntryBuilder::add(const Atom *atom) {
+SizeId EntryTable::add(const Atom *atom) {
   if (atom->kind == Atom::Symbol) {
     require(symbols.contains(atom), "no input has the dimension ", Dim(atom));
     return symbols[atom];
@@ -50,7 +53,7 @@ SizeId EntryBuilder::add(const Atom *atom) {
   return add(ops[atom->kind], lhs, add(atom->rhs));
 }
 
-SizeId EntryBuilder::add(const Dim &dim) {
+SizeId EntryTable::add(const Dim &dim) {
   std::optional<SizeId> sum;
   for (const Dim::Term &term : dim.getTerms()) {
     SizeId value = add(Size::Constant, term.coefficient);
@@ -61,21 +64,21 @@ SizeId EntryBuilder::add(const Dim &dim) {
   return sum ? *sum : add(Size::Constant, 0);
 }
 
-void EntryBuilder::addPorts() {
+void EntryTable::addPorts() {
   auto getType = [&](unsigned i) {
-    return kernel::getPortType(model.getArgument(i));
+    return kernel::getPortType(function.getArgument(i));
   };
   auto isOutput = [&](unsigned i) {
-    return bool(model.getArgAttr(i, kernel::outputAttr));
+    return bool(function.getArgAttr(i, kernel::outputAttr));
   };
-  for (unsigned i = 0; i < model.getNumArguments() && !isOutput(i); ++i)
+  for (unsigned i = 0; i < function.getNumArguments() && !isOutput(i); ++i)
     for (auto [axis, dim] : llvm::enumerate(nn::getShape(getType(i))))
       if (const Atom *symbol = dim.getSymbol();
           symbol && !symbols.contains(symbol))
         symbols[symbol] = add(Size::Input, i, int64_t(axis));
-  for (unsigned i = 0; i < model.getNumArguments(); ++i) {
+  for (unsigned i = 0; i < function.getNumArguments(); ++i) {
     runtime::Tensor tensor{
-        nn::getInputName(model, i),
+        nn::getInputName(function, i),
         int64_t(getDType(mlir::getElementTypeOrSelf(getType(i))))};
     for (const Dim &dim : nn::getShape(getType(i)))
       tensor.shape.push_back({add(dim), dim.str()});
@@ -83,7 +86,7 @@ void EntryBuilder::addPorts() {
   }
 }
 
-Argument EntryBuilder::getArgument(mlir::Value value) {
+Argument EntryTable::getArgument(mlir::Value value) {
   if (auto port = llvm::dyn_cast<mlir::BlockArgument>(value)) {
     int64_t number = port.getArgNumber(), inputs = std::ssize(entry.inputs);
     return number < inputs ? Argument{Argument::Input, number}
@@ -98,21 +101,24 @@ Argument EntryBuilder::getArgument(mlir::Value value) {
   return {Argument::Weight, weights.offsets.at(value)};
 }
 
-runtime::Launch EntryBuilder::getLaunch(mlir::func::CallOp call,
-                                        const Geometries &geometries) {
-  const auto *kernel = geometries.find(call.getCallee());
-  auto node = call.getLoc()->findInstanceOf<mlir::NameLoc>();
-  runtime::Launch launch{kernel - geometries.begin(),
-                         node ? node.getName().str() : ""};
+runtime::Launch EntryTable::getLaunch(mlir::func::CallOp call,
+                                      const Geometries &geometries) {
+  const auto *callee = geometries.find(call.getCallee());
+  auto label = call->getAttrOfType<mlir::StringAttr>(kernel::labelAttr);
+  runtime::Launch launch{callee - geometries.begin(), label ? label.str() : ""};
   llvm::DenseMap<const Atom *, Dim> sizes;
   for (auto [i, operand] : llvm::enumerate(call.getOperands())) {
     launch.arguments.push_back(getArgument(operand));
     if (auto size = operand.getDefiningOp<kernel::SizeOp>())
-      sizes[getArgumentSymbol(i).getSymbol()] = size.getValue().getValue()[0];
+      sizes[kernel::getArgumentSymbol(i).getSymbol()] =
+          size.getValue().getValue()[0];
   }
-  for (const Dim &dim : kernel->second)
-    launch.geometry.push_back(
-        add(dim.substitute([&](const Atom *s) { return sizes.at(s); })));
+  for (const Dim &dim : callee->second)
+    launch.geometry.push_back(add(dim.substitute([&](const Atom *s) {
+      require(sizes.contains(s), "the variants of @", callee->first, " use ",
+              Dim(s), ", which is not a size argument");
+      return sizes.at(s);
+    })));
   return launch;
 }
 
@@ -128,29 +134,31 @@ static std::string describeAssumption(const Dim &slack) {
   return toText(less, " <= ", slack + less);
 }
 
-runtime::Entry EntryBuilder::build(const Geometries &geometries) {
+runtime::Entry EntryTable::build(const Geometries &geometries) {
   addPorts();
-  for (const Dim &slack : nn::getAssumptions(model))
+  for (const Dim &slack : nn::getAssumptions(function))
     entry.assumptions.push_back({add(slack), describeAssumption(slack)});
-  entry.name = model.getName();
-  if (auto flag =
-          model->getAttrOfType<mlir::StringAttr>(ModDialect::conditionAttr))
+  nn::EntryAttr role = nn::getEntry(function);
+  entry.name =
+      role.getKind() == nn::EntryKind::Run ? "run" : function.getName();
+  if (mlir::StringAttr flag = role.getCondition())
     entry.condition =
         std::ranges::find(entry.inputs, flag.str(), &runtime::Tensor::name) -
         entry.inputs.begin();
-  entry.workspace = add(
-      model->getAttrOfType<nn::DimsAttr>(kernel::workspaceAttr).getValue()[0]);
-  for (mlir::func::CallOp call : model.getOps<mlir::func::CallOp>())
+  entry.workspace =
+      add(function->getAttrOfType<nn::DimsAttr>(kernel::workspaceAttr)
+              .getValue()[0]);
+  for (mlir::func::CallOp call : function.getOps<mlir::func::CallOp>())
     entry.launches.push_back(getLaunch(call, geometries));
   return entry;
 }
 
 /// The most that the model accepts of the size `total`, whatever the others.
-static int64_t findLimit(mlir::func::FuncOp model, const Dim &total) {
+static int64_t findLimit(mlir::func::FuncOp function, const Dim &total) {
   auto isAccepted = [&](int64_t n) {
     return n < INT32_MAX - 1 &&
            llvm::none_of(
-               nn::getAssumptions(model),
+               nn::getAssumptions(function),
                [&](const Dim &slack) {
                  return slack.replace(total, n).isAtMost(-1);
                });
@@ -159,36 +167,56 @@ static int64_t findLimit(mlir::func::FuncOp model, const Dim &total) {
          1;
 }
 
-static runtime::Decoding describeDecoding(mlir::func::FuncOp model) {
+static runtime::Decoding describeDecoding(mlir::func::FuncOp step) {
+  auto given = step->getAttrOfType<nn::DecodingAttr>(nn::decodingAttr);
   runtime::Decoding decoding;
-  auto caches = model->getAttrOfType<mlir::DenseI64ArrayAttr>(nn::cachesAttr);
-  if (!caches)
-    return decoding;
-  for (int64_t i = 0; i + 2 < caches.size(); i += 3)
-    decoding.caches.push_back({caches[i], caches[i + 1], caches[i + 2]});
-  for (StringRef label : model->getAttrOfType<mlir::ArrayAttr>(nn::routersAttr)
-                             .getAsValueRange<mlir::StringAttr>())
-    decoding.routers.push_back(label.str());
-  decoding.mostTokens = findLimit(model, Dim::symbol("mod.total"));
+  for (nn::CacheAttr cache : given.getCaches())
+    decoding.caches.push_back(
+        {cache.getWidth(), cache.getRouter(), cache.getWindow()});
+  for (nn::RouterAttr router : given.getRouters())
+    decoding.routers.push_back(router.getLabel().str());
+  decoding.mostTokens = findLimit(step, given.getTotal().getValue()[0]);
   return decoding;
 }
 
-runtime::Program mod::buildProgram(ArrayRef<mlir::func::FuncOp> entries,
-                                   const Geometries &geometries,
+/// In the order of runtime::CpuKernel and runtime::GpuKernel.
+static Shape getGeometry(mlir::ArrayAttr variants) {
+  Shape geometry;
+  for (mlir::Attribute variant : variants) {
+    if (auto gpu = llvm::dyn_cast<kernel::GpuVariantAttr>(variant)) {
+      geometry.append({gpu.getBlocks().getValue()[0], gpu.getThreads(),
+                       gpu.getSharedBytes(), gpu.getResident()});
+      continue;
+    }
+    auto cpu = llvm::cast<kernel::CpuVariantAttr>(variant);
+    geometry.append({cpu.getSerialItems().getValue()[0],
+                     cpu.getGrain().getValue()[0],
+                     cpu.getScratchBytes().getValue()[0]});
+  }
+  return geometry;
+}
+
+runtime::Program mod::buildProgram(mlir::ModuleOp module,
                                    const WeightsLayout &weights) {
   runtime::Program program;
-  // The entries number their checks alike, and the last knows them all.
-  if (auto checks =
-          entries.back()->getAttrOfType<mlir::ArrayAttr>(kernel::checksAttr))
+  program.target = stringifyEnum(kernel::getTarget(module).getArchitecture());
+  if (auto checks = module->getAttrOfType<mlir::ArrayAttr>(kernel::checksAttr))
     for (StringRef check : checks.getAsValueRange<mlir::StringAttr>())
       program.checks.push_back(check.str());
-  if (mlir::func::FuncOp last = entries.back(); last.getName() == "step")
-    program.decoding = describeDecoding(last);
   program.weightsHash = weights.hash;
   program.weightsBytes = weights.bytes;
-  for (StringRef name : geometries.keys())
-    program.kernels.push_back(name.str());
-  for (mlir::func::FuncOp entry : entries)
-    program.entries.push_back(EntryBuilder(entry, weights).build(geometries));
+  Geometries geometries;
+  for (auto function : module.getOps<mlir::func::FuncOp>()) {
+    if (auto variants =
+            function->getAttrOfType<mlir::ArrayAttr>(kernel::variantsAttr)) {
+      program.kernels.push_back(function.getName().str());
+      geometries[function.getName()] = getGeometry(variants);
+    }
+  }
+  for (mlir::func::FuncOp entry : nn::getEntries(module)) {
+    program.entries.push_back(EntryTable(entry, weights).build(geometries));
+    if (nn::getEntry(entry).getKind() == nn::EntryKind::Step)
+      program.decoding = describeDecoding(entry);
+  }
   return program;
 }

@@ -43,23 +43,15 @@ int mod::runTool(int argc, char **argv, StringRef overview,
 
 TargetFlags::TargetFlags(cl::OptionCategory &category)
     : target("target", cl::desc("cpu (the default), sm_80 or sm_90a"),
-             cl::init("cpu"), cl::cat(category)),
+             cl::cat(category)),
       cpu("cpu",
           cl::desc("native (the default), avx2, avx512, or a processor such as "
                    "znver4"),
-          cl::init("native"), cl::cat(category)),
-      precision(
-          "precision",
-          cl::desc("Of the matrix products; by default the model's own"),
-          cl::values(
-              clEnumValN(Precision::F32, "f32", "Single precision"),
-              clEnumValN(Precision::TF32, "tf32",
-                         "10 bits of mantissa, on a GPU"),
-              clEnumValN(Precision::BF16, "bf16", "7 bits of mantissa"),
-              clEnumValN(Precision::F16, "f16", "Half precision, on a GPU"),
-              clEnumValN(Precision::Int8, "int8",
-                         "Bytes, with scales for each token, on the CPU")),
-          cl::cat(category)) {}
+          cl::cat(category)),
+      precision("precision",
+                cl::desc("Of the matrix products: f32 or bf16; int8 on the "
+                         "CPU; tf32 or f16 on a GPU"),
+                cl::cat(category)) {}
 
 bool TargetFlags::anyGiven() const {
   return target.getNumOccurrences() || cpu.getNumOccurrences() ||
@@ -67,7 +59,8 @@ bool TargetFlags::anyGiven() const {
 }
 
 CompileOptions TargetFlags::getOptions() const {
-  return {target, cpu,
-          precision.getNumOccurrences() ? std::optional(precision.getValue())
-                                        : std::nullopt};
+  for (const cl::opt<std::string> *flag : {&target, &cpu, &precision})
+    require(!flag->getNumOccurrences() || !flag->empty(), "option '--",
+            flag->ArgStr, "': expected a value");
+  return {target, cpu, precision};
 }

@@ -9,21 +9,20 @@ using namespace mod;
 
 static constexpr int64_t alignment = 256;
 
-/// The data of `name`, whose type has been checked before fusion.
-static const HostTensor &getData(mlir::Operation *op, StringRef name) {
-  return nn::getWeights(op->getContext()).find(name)->second;
+static const HostTensor &getData(kernel::DataAttr data) {
+  return nn::getData(data.getName(), data.getTensor());
 }
 
 static Matrix getMatrix(kernel::PackOp op) {
-  Matrix matrix{getData(op, op.getName()),
+  Matrix matrix{getData(op.getData()),
                 {},
                 op.getOffset(),
                 op.getStrides()[0],
                 op.getStrides()[1]};
-  if (mlir::DenseI64ArrayAttr coding = op.getCodingAttr())
-    matrix.quantization = {getData(op, op.getScalesAttr()),
-                           getData(op, op.getZerosAttr()), coding[0], coding[1],
-                           coding[2]};
+  if (kernel::QuantizationAttr coding = op.getQuantizationAttr())
+    matrix.quantization = {getData(coding.getScales()),
+                           getData(coding.getZeros()), coding.getBits(),
+                           coding.getBlockRows(), coding.getBlockColumns()};
   return matrix;
 }
 
@@ -31,13 +30,15 @@ static Matrix getMatrix(kernel::PackOp op) {
 static std::string packFloats(kernel::PackOp op, const Matrix &matrix,
                               int64_t first, int64_t count) {
   DType type = getDType(nn::getElement(op));
-  int64_t depth = op.getShape()[0], width = op.getPanel()[1],
-          word = op.getInterleave();
+  kernel::FormatAttr format = op.getFormatAttr();
+  int64_t depth = op.getShape()[0], width = format.getColumns(),
+          word = format.getInterleave();
+  bool isSwizzled = format.getSwizzled();
   size_t bytes = getInfo(type).bytes;
-  std::string panel(llvm::alignTo(depth, op.getPanel()[0]) * width * bytes, 0);
+  std::string panel(llvm::alignTo(depth, format.getRows()) * width * bytes, 0);
   for (int64_t k = 0; k < depth; ++k) {
     char *row = &panel[(k / word * word * width + k % word) * bytes];
-    size_t swizzle = op.getSwizzled() ? k % 8 * 16 : 0;
+    size_t swizzle = isSwizzled ? k % 8 * 16 : 0;
     for (int64_t n = 0; n < count; ++n)
       storeFloat(type, row + (n * word * bytes ^ swizzle),
                  matrix.getFloat(k, first + n));
@@ -47,7 +48,9 @@ static std::string packFloats(kernel::PackOp op, const Matrix &matrix,
 
 static std::string packCodes(kernel::PackOp op, const Matrix &matrix,
                              int64_t first, int64_t count) {
-  kernel::CodedPanel layout{op.getPanel()[0], op.getPanel()[1], op.getBits()};
+  kernel::FormatAttr format = op.getFormatAttr();
+  kernel::CodedPanel layout{format.getRows(), format.getColumns(),
+                            format.getBits()};
   int64_t depth = op.getShape()[0], perByte = 8 / layout.bits;
   std::string panel(llvm::divideCeil(depth, layout.rows) * layout.getBytes(),
                     0);
@@ -72,13 +75,13 @@ static std::string packCodes(kernel::PackOp op, const Matrix &matrix,
 /// Gives `write` one panel at a time.
 static void pack(kernel::PackOp op, function_ref<void(StringRef)> write) {
   Matrix matrix = getMatrix(op);
-  int64_t columns = op.getShape()[1], width = op.getPanel()[1];
+  int64_t columns = op.getShape()[1], width = op.getFormatAttr().getColumns();
   for (int64_t first = 0; first < columns; first += width)
-    write((op.getBits() ? packCodes : packFloats)(
+    write((op.getFormatAttr().getBits() ? packCodes : packFloats)(
         op, matrix, first, std::min(width, columns - first)));
 }
 
-WeightsLayout mod::writeWeights(ArrayRef<mlir::func::FuncOp> entries,
+WeightsLayout mod::writeWeights(mlir::ModuleOp module,
                                 llvm::raw_pwrite_stream &os) {
   WeightsLayout layout;
   runtime::WeightsHeader header;
@@ -102,12 +105,12 @@ WeightsLayout mod::writeWeights(ArrayRef<mlir::func::FuncOp> entries,
       return;
     os.write_zeros(offset->second - os.tell());
     if (auto weight = llvm::dyn_cast<kernel::WeightOp>(op))
-      write(getData(op, weight.getName()).getBytes());
+      write(getData(weight.getData()).getBytes());
     else
       pack(llvm::cast<kernel::PackOp>(op), write);
   };
   // In the order of their use, so that a first run reads the file forwards.
-  for (mlir::func::FuncOp entry : entries)
+  for (mlir::func::FuncOp entry : nn::getEntries(module))
     for (mlir::func::CallOp call : entry.getOps<mlir::func::CallOp>())
       for (mlir::Value operand : call.getOperands())
         if (llvm::isa_and_present<kernel::WeightOp, kernel::PackOp>(

@@ -250,7 +250,7 @@ def test_damaged_graphs_never_crash(folder):
         else:
             del node.input[-1:]
         onnx.save(model, "damaged.onnx")
-        command = [find_tool("mod-opt"), "damaged.onnx", "--mod-convert=blocks=0", "--mod-to-kernels"]
+        command = [find_tool("mod-opt"), "damaged.onnx", "--mod-convert=blocks=0", "--mod-lower=emit=kernel"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert done.returncode == 0 or (done.returncode == 1 and "error:" in done.stderr), (trial, done.stderr)
 

@@ -21,6 +21,8 @@ int main(int argc, char **argv) {
           clEnumValN(Stage::Kernel, "kernel",
                      "Fused kernels and the memory plan"),
           clEnumValN(Stage::Vector, "vector", "The kernels' loops, in MLIR"),
+          clEnumValN(Stage::Lowered, "lowered",
+                     "The llvm, gpu and nvvm dialects"),
           clEnumValN(Stage::LLVM, "llvm", "LLVM IR"),
           clEnumValN(Stage::Assembly, "asm", "A CPU's assembly"),
           clEnumValN(Stage::Ptx, "ptx", "A GPU's PTX"),

@@ -38,27 +38,23 @@ struct ShareWeights final
 };
 } // namespace
 
-static std::string readInput(Workbench &bench) {
+static std::string readInput(CompilerContext &context) {
   if (!isOnnxPath(input))
-    return bench.readMlir(input);
+    return context.readMlir(input);
   std::string bytecode;
   llvm::raw_string_ostream stream(bytecode);
-  bench.check(mlir::writeBytecodeToFile(*bench.load(input), stream));
+  context.check(mlir::writeBytecodeToFile(*context.load(input), stream));
   return bytecode;
 }
 
-static void writeOutput(Workbench &bench, StringRef result) {
+static void writeOutput(CompilerContext &context, StringRef result) {
   OutputFiles files;
   if (isOnnxPath(output)) {
-    auto module =
-        mlir::parseSourceString<mlir::ModuleOp>(result, &bench.context);
-    bench.check(mlir::success(bool(module)));
+    auto module = mlir::parseSourceString<mlir::ModuleOp>(result, &context);
+    context.check(mlir::success(bool(module)));
     exportOnnx(*module, output, files);
   } else {
-    const NamedTensors &weights = nn::getWeights(&bench.context);
-    if (!weights.empty() && OutputFiles::isRegular(output))
-      writeSafetensors(weights, files.open(getWeightsPath(output)));
-    files.open(output) << result;
+    context.writeMlir(result, output, files);
   }
   files.commit();
 }
@@ -73,13 +69,12 @@ static bool optimize(mlir::DialectRegistry &registry, bool reports) {
       mlir::MlirOptMainConfig::createFromCLOptions();
   if (isOnnxPath(output))
     config.emitBytecode(true);
-  Workbench bench;
+  CompilerContext context;
   std::string source = config.shouldShowDialects() || config.shouldListPasses()
                            ? ""
-                           : readInput(bench);
+                           : readInput(context);
   registry.addExtensions<ShareWeights>();
-  ShareWeights::weights =
-      bench.context.getLoadedDialect<nn::NNDialect>()->weights;
+  ShareWeights::weights = context.getLoadedDialect<nn::NNDialect>()->weights;
 
   std::string result;
   llvm::raw_string_ostream stream(result);
@@ -90,7 +85,7 @@ static bool optimize(mlir::DialectRegistry &registry, bool reports) {
     return false;
   // A report on the terminal should not scroll away behind the IR.
   if (!reports || output.getNumOccurrences())
-    writeOutput(bench, result);
+    writeOutput(context, result);
   return true;
 }
 

@@ -10,30 +10,29 @@
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/OwningOpRef.h"
 #include "mlir/Pass/PassManager.h"
-#include "mod/Codegen/Backend.h"
-#include "mod/Pipelines/Workbench.h"
+#include "mod/Pipelines/CompilerContext.h"
 
 namespace mod {
 
 void registerDialects(mlir::DialectRegistry &registry);
-/// Registers our passes and pipelines, and upstream's general ones.
+/// Registers our passes and pipelines, and those of upstream that they use.
 void registerPasses();
 
-/// From `nn` and `mod` ops to kernels.
-void buildFusionPipeline(mlir::OpPassManager &passes,
-                         const kernel::FusePassOptions &layout);
-/// From there to launches of outlined kernels, with a memory plan.
-void buildLaunchPipeline(mlir::OpPassManager &passes);
-
-/// The stages, in order.
-enum class Stage : uint8_t { NN, Kernel, Vector, LLVM, Assembly, Ptx, Library };
+/// The stages, in order. Up to `Lowered` they are MLIR.
+enum class Stage : uint8_t {
+  NN,
+  Kernel,
+  Vector,
+  Lowered,
+  LLVM,
+  Assembly,
+  Ptx,
+  Library
+};
 
 struct CompileOptions {
-  /// cpu, or a GPU architecture.
-  std::string target = "cpu";
-  std::string cpu = "native";
-  /// By default, that of the model's own products.
-  std::optional<Precision> precision;
+  /// As `--kernel-attach-target` takes them. An empty one is not given.
+  std::string target, cpu, precision;
   Stage stage = Stage::Library;
   /// A pipeline to run first, in MLIR's textual form.
   std::string passes;
@@ -42,6 +41,13 @@ struct CompileOptions {
   /// Whether to add the entries that continue sequences from their caches.
   bool decode = false;
 };
+
+/// The two halves of `--mod-lower`: up to the stage `NN`, and from there to
+/// that of `options`. They leave alone what is done already.
+void buildPreparationPipeline(mlir::OpPassManager &passes,
+                              const CompileOptions &options);
+void buildLoweringPipeline(mlir::OpPassManager &passes,
+                           const CompileOptions &options);
 
 /// Writes `output`. For a library F.so, also F.h and F.so.weights.
 void compile(StringRef input, const CompileOptions &options, StringRef output);

@@ -22,8 +22,7 @@ public:
   CompileOptions getOptions() const;
 
 private:
-  llvm::cl::opt<std::string> target, cpu;
-  llvm::cl::opt<Precision> precision;
+  llvm::cl::opt<std::string> target, cpu, precision;
 };
 
 } // namespace mod

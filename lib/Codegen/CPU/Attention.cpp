@@ -71,7 +71,7 @@ Softmax Attention::accumulate(Function &f, const Queries &q, const Keys &keys,
     decay.push_back(exp2OfNegative(before - after));
     next.sum.push_back(sum * decay.back());
   }
-  int64_t perWord = words->perWord, lanes = f.isa.lanes;
+  int64_t perWord = micro->perWord, lanes = f.isa.lanes;
   if (perWord > 1)
     Tile(oneKey, Vals(oneKey.vectors, e.real(-HUGE_VAL, lanes)))
         .store(scores + keys.count * width, width);

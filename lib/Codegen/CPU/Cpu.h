@@ -3,7 +3,7 @@
 #ifndef MOD_LIB_CODEGEN_CPU_CPU_H
 #define MOD_LIB_CODEGEN_CPU_CPU_H
 
-#include "../Common/Regions.h"
+#include "../Common/RegionVectorizer.h"
 
 namespace mod::codegen::cpu {
 
@@ -13,7 +13,6 @@ struct TileShape {
 };
 
 struct Isa {
-  llvm::StringLiteral name, level;
   /// Floats in a vector.
   int64_t lanes;
   TileShape matmul, attention;
@@ -27,11 +26,11 @@ struct Isa {
 inline constexpr int64_t depthUnroll = 4;
 
 /// The body of a function that a kernel is being emitted into.
-class Function : public Regions {
+class Function : public RegionVectorizer {
 public:
   Function(Emitter &e, const Isa &isa, mlir::func::FuncOp kernel,
            ArrayRef<Val> arguments, Val scratch = {})
-      : Regions(e, kernel, arguments), isa(isa), scratch(scratch) {}
+      : RegionVectorizer(e, kernel, arguments), isa(isa), scratch(scratch) {}
 
   /// Sets aside aligned memory of this thread's. Only the last may be of a
   /// size that is not constant.
@@ -48,10 +47,11 @@ public:
   /// Into L2.
   void prefetch(Memory memory) override;
 
-  using Regions::e;
+  using RegionVectorizer::e;
   const Isa &isa;
   Dim scratchBytes;
-  /// The instructions that it has used beyond the level of `isa`, if any.
+  /// The instructions that it has used beyond those of its architecture, if
+  /// any.
   StringRef extension;
 
 private:
@@ -69,7 +69,7 @@ public:
   /// Emits the items in [begin, end), and returns the work that they did.
   virtual Val run(Function &f, Val begin, Val end) = 0;
 
-  /// As runtime::CpuKernel::Geometry.
+  /// As in `#kernel.cpu`.
   Dim serialItems = 1, grain = 1;
 };
 

@@ -39,7 +39,7 @@ void Flash::prepare(Function &f) {
 
 Memory Flash::allocateHead(Function &f, mlir::Value keys, int64_t spare) {
   headKeys = f.allocateFloats((1 + spare) * (getExtent(keys) + f.isa.lanes) *
-                              ((keyStride + valueStride) / words->perWord));
+                              ((keyStride + valueStride) / micro->perWord));
   Val count = f.get(keys) + f.isa.lanes;
   headValues = getKeys(count).start;
   return getValues(count).start;
@@ -52,7 +52,7 @@ void Flash::clear(Function &f, Memory memory, const Term &count) {
 
 void Flash::pairRows(Function &f, Memory from, int64_t count, int64_t size,
                      Memory to) {
-  if (words->perWord == 1)
+  if (micro->perWord == 1)
     return;
   int64_t lanes = f.isa.lanes;
   f.e.loop(0, count / 2, 1, [&](Val row) {
@@ -66,7 +66,7 @@ void Flash::pairRows(Function &f, Memory from, int64_t count, int64_t size,
 
 /// A last key without a partner is paired with itself, at a weight of 0.
 void Flash::copyHead(Function &f, Val batch, Val group, Val keys) {
-  int64_t perWord = words->perWord;
+  int64_t perWord = micro->perWord;
   Val zero = f.e.integer(0);
   f.e.loop(0, keys, perWord, [&](Val first) {
     Memory values = getValues(first).start;
@@ -74,7 +74,7 @@ void Flash::copyHead(Function &f, Val batch, Val group, Val keys) {
       Memory row = getKeys(t).start;
       f.copyRow(key, {batch, t, group}, zero, f.e.integer(keyWidth),
                 perWord > 1 ? floats : row);
-      words->convert(f, floats, f.e.integer(keyStride / perWord), 0, row);
+      micro->convert(f, floats, f.e.integer(keyStride / perWord), 0, row);
     });
     f.e.loop(0, perWord, 1, [&](Val i) {
       f.copyRow(value, {batch, minimum(first + i, keys - 1), group}, zero,
@@ -172,10 +172,10 @@ void Flash::multiply(Function &f, Rows rows, Val count, Memory columns,
   forTiles(f, count, f.isa.attention.vectors, [&](Val row, TileShape shape) {
     Memory own = rows.start + row * rows.stride;
     Tile sums(shape,
-              f.e.loop(0, llvm::divideCeilSigned(depth, words->perWord), 1,
+              f.e.loop(0, llvm::divideCeilSigned(depth, micro->perWord), 1,
                        Tile::zeros(f, shape).values, [&](Val i, Vals carried) {
                          Tile next(shape, std::move(carried));
-                         words->add(f, next, own + i, rows.stride,
+                         micro->add(f, next, own + i, rows.stride,
                                     columns + i * width);
                          return next.values;
                        }));
@@ -192,10 +192,10 @@ void Flash::addWeighted(Function &f, Rows rows, Val count, Memory weights,
              if (!decay.empty())
                own.scale(decay);
              own.values = f.e.loop(
-                 0, divideUp(count, words->perWord), 1, own.values,
+                 0, divideUp(count, micro->perWord), 1, own.values,
                  [&](Val row, Vals carried) {
                    Tile next(shape, std::move(carried));
-                   words->add(f, next, rows.start + i + row * rows.stride, 1,
+                   micro->add(f, next, rows.start + i + row * rows.stride, 1,
                               weights + row * width);
                    return next.values;
                  });

@@ -15,7 +15,7 @@
 #ifndef MOD_LIB_CODEGEN_CPU_FLASH_H
 #define MOD_LIB_CODEGEN_CPU_FLASH_H
 
-#include "Words.h"
+#include "MicroKernel.h"
 
 namespace mod::codegen::cpu {
 
@@ -40,7 +40,7 @@ protected:
 
   template <typename Op>
   explicit Flash(Op op, bool inBf16 = false)
-      : words(inBf16 ? Words::ofBf16() : std::make_unique<Words>()),
+      : micro(inBf16 ? MicroKernel::ofBf16() : std::make_unique<MicroKernel>()),
         keyWidth(op.getKeyWidth()), valueWidth(op.getValueWidth()),
         scale(op.getScale().convertToDouble()),
         cap(op.getSoftcap() ? op.getSoftcap()->convertToDouble() : 0),
@@ -60,11 +60,11 @@ protected:
   Memory allocateHead(Function &f, mlir::Value keys, int64_t spare = 0);
   void copyHead(Function &f, Val batch, Val group, Val keys);
   Rows getKeys(Val first) const {
-    int64_t stride = keyStride / words->perWord;
+    int64_t stride = keyStride / micro->perWord;
     return {headKeys + first * stride, stride};
   }
   Rows getValues(Val first) const {
-    return {headValues + first * (valueStride / words->perWord), valueStride};
+    return {headValues + first * (valueStride / micro->perWord), valueStride};
   }
   /// In bf16, makes words of each two of `count` rows of `size` floats.
   void pairRows(Function &f, Memory from, int64_t count, int64_t size,
@@ -102,7 +102,7 @@ protected:
   void computeScores(Function &f, const Queries &q, const Keys &keys,
                      std::optional<Memory> slopes = {});
 
-  std::unique_ptr<Words> words;
+  std::unique_ptr<MicroKernel> micro;
   int64_t keyWidth, valueWidth;
   double scale, cap;
   /// The queries at a time, and the padded sizes of a key and a value.

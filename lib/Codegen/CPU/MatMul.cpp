@@ -18,11 +18,11 @@ public:
       : Product({op.getColumns(), op.getPacked(), op.getRhs(), op.getEpilogue(),
                  getExtent(op.getDepth()).getConstant(), op.getTransposed(),
                  op.getNarrow()},
-                Words::of(op)),
+                MicroKernel::of(op)),
         op(op), isShared(op.getShared() || op.getPacked()),
         // An odd number of lines spreads the rows over L1's sets.
         stride(
-            (llvm::divideCeilSigned(words->getRowLength(chunk), floatsPerLine) |
+            (llvm::divideCeilSigned(micro->getRowLength(chunk), floatsPerLine) |
              1) *
             floatsPerLine) {}
 
@@ -67,7 +67,7 @@ Val MatMul::prepare(Function &f) {
   batches = f.allocate(f.e.getI64Type(), blockRows);
   rows = f.allocate(f.e.getI64Type(), blockRows);
   left = f.allocateFloats(blockRows * stride);
-  floats = f.allocateFloats(words->perWord > 1 ? words->perWord * chunk : 0);
+  floats = f.allocateFloats(micro->perWord > 1 ? micro->perWord * chunk : 0);
   allRows = countRows(f);
   return f.get(op.getDepth());
 }
@@ -97,7 +97,7 @@ Product::Block MatMul::findBlock(Function &f, Val number) {
 }
 
 void MatMul::copyBlock(Function &f, const Block &block, Val start, Val depth) {
-  int64_t perWord = words->perWord, lanes = f.isa.lanes;
+  int64_t perWord = micro->perWord, lanes = f.isa.lanes;
   Val count = minimum(f.get(op.getDepth()) - start * perWord, depth * perWord);
   if (perWord > 1)
     f.e.loop(divideUp(count, lanes) * lanes, depth * perWord, lanes,
@@ -106,7 +106,7 @@ void MatMul::copyBlock(Function &f, const Block &block, Val start, Val depth) {
     Memory row = left + i * stride;
     f.copyRow(op.getLhs(), getResultRow(block, i), start * perWord, count,
               perWord > 1 ? floats : row);
-    words->convert(f, floats, depth, chunk, row);
+    micro->convert(f, floats, depth, chunk, row);
   });
   // The rest of the last tile is computed too, and must hold no denormals.
   int64_t tile = f.isa.matmul.rows;

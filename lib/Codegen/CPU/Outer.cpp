@@ -18,7 +18,7 @@ public:
   explicit Outer(kernel::OuterOp op)
       : Product(
             {op.getColumns(), {}, op.getRhs(), op.getEpilogue(), std::nullopt},
-            std::make_unique<Words>()),
+            std::make_unique<MicroKernel>()),
         op(op) {}
 
 private:

@@ -12,15 +12,16 @@ static constexpr int64_t deepestUnchunked = 896;
 /// and so take small chunks.
 static constexpr int64_t mostPanels = 16, deepestChunk = 192;
 
-Product::Product(const Operands &operands, std::unique_ptr<Words> format)
-    : words(std::move(format)), operands(operands) {
+Product::Product(const Operands &operands,
+                 std::unique_ptr<MicroKernel> microKernel)
+    : micro(std::move(microKernel)), operands(operands) {
   int64_t depth =
-      std::max<int64_t>(words->count(operands.depth.value_or(deepestChunk)), 1);
+      std::max<int64_t>(micro->count(operands.depth.value_or(deepestChunk)), 1);
   isChunked =
       !operands.depth || (depth > deepestUnchunked && !operands.isNarrow);
   int64_t chunks = isChunked ? llvm::divideCeilSigned(depth, deepestChunk) : 1;
   chunk = int64_t(llvm::alignTo(llvm::divideCeil(depth, chunks),
-                                std::lcm(floatsPerLine, words->unit)));
+                                std::lcm(floatsPerLine, micro->unit)));
   grain = 2; // Each range copies its block again.
 }
 
@@ -37,8 +38,8 @@ Product::Panel Product::getPanel(Function &f, Val number, Val start, Val turn) {
   Val rows = divideUp(total, depthUnroll) * depthUnroll;
   return {number, start, depth,
           f.getMemory(operands.packed).as(f.e.getF32Type()) +
-              (number * words->getPanelOffset(f, rows) +
-               words->getPanelOffset(f, start))};
+              (number * micro->getPanelOffset(f, rows) +
+               micro->getPanelOffset(f, start))};
 }
 
 /// Copies a vector's worth of rows from `k` on, a row at a time.
@@ -155,7 +156,7 @@ void Product::finish(Function &f, const Block &block, Val first, Val panel,
 /// Adds the product of the tile at `row`. `fetch` runs once for each turn.
 Tile Product::multiply(Function &f, Tile sums, Val row, const Panel &panel,
                        Fetch fetch) {
-  return words->multiply(f, std::move(sums), getTileRows(f, row), panel.memory,
+  return micro->multiply(f, std::move(sums), getTileRows(f, row), panel.memory,
                          panel.depth, chunk, finished, fetch);
 }
 
@@ -165,13 +166,13 @@ Tile Product::multiply(Function &f, Tile sums, Val row, const Panel &panel,
 void Product::streamPanel(Function &f, const Block &block, const Panel &panel) {
   constexpr int64_t floatsAhead = 1024, one = 256;
   TileShape full = f.isa.matmul;
-  int64_t turn = words->getPanelOffset(f, f.e.integer(depthUnroll))
+  int64_t turn = micro->getPanelOffset(f, f.e.integer(depthUnroll))
                      .getConstant()
                      .value_or(0);
   auto runTile = [&](TileShape shape, Val row, Memory ahead, Val pace) {
     finish(f, block, row, panel.number,
            multiply(f, Tile::zeros(f, shape), row, panel, [&](Val k) {
-             Memory place = ahead + words->getPanelOffset(f, k * pace / one);
+             Memory place = ahead + micro->getPanelOffset(f, k * pace / one);
              for (int64_t i = 0; i < turn; i += floatsPerLine)
                f.prefetch(place + i);
            }));
@@ -184,10 +185,10 @@ void Product::streamPanel(Function &f, const Block &block, const Panel &panel) {
     Val tiles = divideUp(block.count, full.rows);
     Memory ahead =
         panel.memory +
-        select(tiles > 1, words->getPanelOffset(f, total), floatsAhead);
+        select(tiles > 1, micro->getPanelOffset(f, total), floatsAhead);
     f.e.loop(0, tiles, 1, [&](Val tile) {
       runTile(full, tile * full.rows,
-              ahead + words->getPanelOffset(f, tile * total / tiles),
+              ahead + micro->getPanelOffset(f, tile * total / tiles),
               one / tiles);
     });
   });
@@ -212,7 +213,7 @@ void Product::runTiles(Function &f, const Block &block, const Panel &panel,
       });
     e.when(isLast, [&] { prefetchEpilogue(f, block, row, panel.number); });
     Val ahead = minimum(row / shape.rows * share, next.depth);
-    Val line = words->getPanelOffset(f, ahead) / floatsPerLine;
+    Val line = micro->getPanelOffset(f, ahead) / floatsPerLine;
     sums = multiply(f, sums, row, panel, [&](Val k) {
       prefetch(f, block, next, line + k / depthUnroll);
     });
@@ -254,7 +255,7 @@ Val Product::run(Function &f, Val begin, Val end) {
   partial = f.allocateFloats(isChunked ? mostPanels * blockRows * width : 0);
   elements = prepare(f);
   total =
-      operands.depth ? f.e.integer(words->count(*operands.depth)) : elements;
+      operands.depth ? f.e.integer(micro->count(*operands.depth)) : elements;
 
   Val panels = countPanels(f);
   return f.e.loopWhile(

@@ -16,7 +16,7 @@
 #ifndef MOD_LIB_CODEGEN_CPU_PRODUCT_H
 #define MOD_LIB_CODEGEN_CPU_PRODUCT_H
 
-#include "Words.h"
+#include "MicroKernel.h"
 
 namespace mod::codegen::cpu {
 
@@ -40,7 +40,7 @@ protected:
     bool isTransposed = false, isNarrow = false;
   };
 
-  Product(const Operands &operands, std::unique_ptr<Words> format);
+  Product(const Operands &operands, std::unique_ptr<MicroKernel> microKernel);
 
   virtual Val countBlocks(Function &f) = 0;
   /// Runs once for a range, and returns the depth in elements.
@@ -54,7 +54,7 @@ protected:
   virtual Leading getRhsRow(const Block &block, Val k) = 0;
   virtual Leading getResultRow(const Block &block, Val row) = 0;
 
-  std::unique_ptr<Words> words;
+  std::unique_ptr<MicroKernel> micro;
   /// The depth at a time. From here on, depths are in words.
   int64_t chunk;
 

@@ -11,8 +11,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "AttentionMainloop.h"
 #include "Math.h"
-#include "Walk.h"
 
 #include <cfloat>
 #include <numbers>
@@ -47,7 +47,7 @@ struct Progress {
   }
 };
 
-class Attention : Walk {
+class Attention : AttentionMainloop {
 public:
   Attention(Block &b, kernel::AttentionOp op);
   void emit();
@@ -65,7 +65,7 @@ private:
 } // namespace
 
 Attention::Attention(Block &b, kernel::AttentionOp op)
-    : Walk(b, op, /*ownsKeys=*/false), op(op),
+    : AttentionMainloop(b, op, /*ownsKeys=*/false), op(op),
       keyWidth(padHead(op.getKeyWidth())),
       valueWidth(padHead(op.getValueWidth())) {
   // A wide result leaves fewer registers for scores.

@@ -18,8 +18,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "AttentionMainloop.h"
 #include "Math.h"
-#include "Walk.h"
 
 #include <numbers>
 
@@ -72,7 +72,7 @@ struct Operand {
 /// Of an element's query: minus its log_sum times log2(e), and its delta.
 using Statistics = std::array<Val, 2>;
 
-class AttentionBackward : Walk {
+class AttentionBackward : AttentionMainloop {
 public:
   AttentionBackward(Block &b, AttentionBackwardOp op, Role role);
   /// `item` numbers the blocks of this role.
@@ -111,7 +111,7 @@ static bool fits(int64_t owned, int64_t spanSize, int64_t rowBytes) {
 
 AttentionBackward::AttentionBackward(Block &b, AttentionBackwardOp op,
                                      Role role)
-    : Walk(b, op, role.ownsKeys), op(op), role(role),
+    : AttentionMainloop(b, op, role.ownsKeys), op(op), role(role),
       scored{op.getQuery(), op.getKey(), int64_t(op.getKeyWidth())},
       weighed{op.getGradient(), op.getValue(), int64_t(op.getValueWidth())},
       owned(b.threads / warpSize * mmaRows),
@@ -305,9 +305,9 @@ static void emitRoles(Block &b, AttentionBackwardOp op, int64_t owned) {
 }
 
 SmallVector<Variant> gpu::getVariants(AttentionBackwardOp op,
-                                      Precision precision) {
+                                      TargetAttr target) {
   int64_t owned = attentionTile;
-  if (!fits(owned, mmaRows, getBothWidths(op) * getOperandBytes(precision)))
+  if (!fits(owned, mmaRows, getBothWidths(op) * getOperandBytes(target)))
     owned /= 2;
   Dim blocks;
   for (Role role : getRoles(op))

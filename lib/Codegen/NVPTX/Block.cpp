@@ -25,10 +25,10 @@ Val gpu::roundTo(Val floats, mlir::Type element) {
   return element.isF32() ? floats : floats.convert<arith::TruncFOp>(element);
 }
 
-Block::Block(Emitter &e, Target target, mlir::func::FuncOp kernel,
+Block::Block(Emitter &e, TargetAttr target, mlir::func::FuncOp kernel,
              ArrayRef<Val> arguments, Val shared, int64_t threads)
-    : Regions(e, kernel, arguments), precision(target.precision),
-      threads(threads),
+    : RegionVectorizer(e, kernel, arguments), target(target),
+      precision(target.getPrecision()), threads(threads),
       isWarpgroup(target.hasWgmma() && threads == 4 * warpSize),
       number(e.wrap(NVVM::BlockIdXOp::create(e, e.getI32Type()))),
       thread(e.wrap(NVVM::ThreadIdXOp::create(e, e.getI32Type()))),
@@ -38,12 +38,6 @@ Block::Block(Emitter &e, Target target, mlir::func::FuncOp kernel,
 
 Val Block::index(int64_t value) const {
   return kernel::makeConstant(e, e.getI32Type(), double(value));
-}
-
-mlir::Type Block::getOperandType() const {
-  if (precision == Precision::BF16)
-    return e.getBF16Type();
-  return precision == Precision::F16 ? e.getF16Type() : e.getF32Type();
 }
 
 //===----------------------------------------------------------------------===//

@@ -8,8 +8,7 @@
 #ifndef MOD_LIB_CODEGEN_NVPTX_BLOCK_H
 #define MOD_LIB_CODEGEN_NVPTX_BLOCK_H
 
-#include "../Common/Regions.h"
-#include "mod/Codegen/Backend.h"
+#include "../Common/RegionVectorizer.h"
 
 namespace mod::codegen::gpu {
 
@@ -18,36 +17,27 @@ inline constexpr int64_t warpSize = 32;
 inline constexpr int64_t chunkBytes = 16;
 /// What an A10, an L4 or an RTX card allows a block.
 inline constexpr int64_t mostSharedBytes = 101376;
-/// Packed weights come in panels of this size, which every tile divides.
-inline constexpr int64_t panelDepth = 64;
-/// For wgmma, a panel is instead one strip of a SharedTile, swizzled already.
-inline int64_t getPanelWidth(bool isForWgmma) { return isForWgmma ? 64 : 128; }
 
-inline int64_t getOperandBytes(Precision precision) {
-  return precision == Precision::BF16 || precision == Precision::F16 ? 2 : 4;
+using kernel::Precision;
+using kernel::TargetAttr;
+
+inline int64_t getOperandBytes(TargetAttr target) {
+  return target.getOperandType().getIntOrFloatBitWidth() / 8;
 }
-
-struct Target {
-  /// Whether it multiplies by wgmma, which can transpose only halves.
-  bool hasWgmma() const { return isHopper && getOperandBytes(precision) == 2; }
-
-  Precision precision;
-  bool isHopper;
-};
 
 /// The arguments of one run of a region.
 using Site = SmallVector<Lanes>;
 
-class Block : public Regions {
+class Block : public RegionVectorizer {
 public:
-  Block(Emitter &e, Target target, mlir::func::FuncOp kernel,
+  Block(Emitter &e, TargetAttr target, mlir::func::FuncOp kernel,
         ArrayRef<Val> arguments, Val shared, int64_t threads);
 
   /// An i32.
   Val index(int64_t value) const;
   /// The type that products take their operands in.
-  mlir::Type getOperandType() const;
-  int64_t getOperandBytes() const { return gpu::getOperandBytes(precision); }
+  mlir::Type getOperandType() const { return target.getOperandType(); }
+  int64_t getOperandBytes() const { return gpu::getOperandBytes(target); }
 
   /// Sets aside shared memory at `sharedTop`, which may be set back to reuse
   /// it.
@@ -87,7 +77,8 @@ public:
   std::optional<Memory> findElement(mlir::Region &region, const Site &site,
                                     size_t argument);
 
-  using Regions::e;
+  using RegionVectorizer::e;
+  const TargetAttr target;
   const Precision precision;
   const int64_t threads;
   /// Whether its four warps multiply together.
@@ -120,13 +111,13 @@ struct Variant {
   std::function<void(Block &)> emit;
 };
 
-/// In the order of runtime::GpuKernel.
+/// From the largest tiles to the smallest.
 SmallVector<Variant> getVariants(kernel::RowsOp op);
-SmallVector<Variant> getVariants(kernel::MatMulOp op, Target target);
-SmallVector<Variant> getVariants(kernel::OuterOp op, Target target);
+SmallVector<Variant> getVariants(kernel::MatMulOp op, TargetAttr target);
+SmallVector<Variant> getVariants(kernel::OuterOp op, TargetAttr target);
 SmallVector<Variant> getVariants(kernel::AttentionOp op);
 SmallVector<Variant> getVariants(kernel::AttentionBackwardOp op,
-                                 Precision precision);
+                                 TargetAttr target);
 SmallVector<Variant> getVariants(kernel::SelectOp op);
 
 /// Between i32 and i64, for numbers that are not negative.

@@ -43,7 +43,8 @@ private:
   Emitter &e;
   kernel::MatMulOp op;
   Tiling tiling;
-  int64_t panelWidth = getPanelWidth(b.isWarpgroup);
+  int64_t panelDepth = b.target.getFloatFormat().getRows();
+  int64_t panelWidth = b.target.getFloatFormat().getColumns();
   Val columns, depth, rowCount;
   Corner corner;
   /// Each row's batch and place in it, if a tile may span batches.
@@ -177,7 +178,7 @@ void MatMul::emit() {
       [&](Val tile) { emitTile(tile, rows); });
 }
 
-SmallVector<Variant> gpu::getVariants(kernel::MatMulOp op, Target target) {
+SmallVector<Variant> gpu::getVariants(kernel::MatMulOp op, TargetAttr target) {
   Dim batches = getExtent(op.getBatches()), rows = getExtent(op.getRows());
   return getTiledVariants(
       sharesRight(op) ? 1 : batches, sharesRight(op) ? batches * rows : rows,

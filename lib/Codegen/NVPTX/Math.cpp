@@ -7,8 +7,6 @@
 
 #include "Math.h"
 
-#include "mod/Codegen/Backend.h"
-
 #include <numbers>
 
 using namespace mod;
@@ -135,14 +133,13 @@ static Val expand(Emitter &e, mlir::Operation *op) {
   return {};
 }
 
-void gpu::expandMath(mlir::ModuleOp module) {
-  Emitter e(module.getLoc(), module.getContext());
-  module.walk([&](mlir::Operation *op) {
+void gpu::expandMath(mlir::Operation *code) {
+  Emitter e(code->getLoc(), code->getContext());
+  code->walk([&](mlir::Operation *op) {
     e.setInsertionPoint(op);
     if (Val result = expand(e, op)) {
       op->getResult(0).replaceAllUsesWith(result);
       op->erase();
     }
   });
-  approximateMath(module, {"math.log", "math.tanh", "math.erf"});
 }

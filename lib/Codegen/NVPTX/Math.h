@@ -12,8 +12,8 @@ Val exp2(Val x);
 /// The bits of the nearest tf32, as an i32.
 Val roundToTf32(Val x);
 
-/// Rewrites every function that PTX has no accurate instruction for.
-void expandMath(mlir::ModuleOp module);
+/// Rewrites exp, sin, cos, pow and the remainder of floats, throughout `code`.
+void expandMath(mlir::Operation *code);
 
 } // namespace mod::codegen::gpu
 

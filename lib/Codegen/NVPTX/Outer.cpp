@@ -68,7 +68,7 @@ static void emitOuter(Block &b, kernel::OuterOp op, Tiling tiling) {
               columns, [&](Val i) -> Site { return {corner.row + widen(i)}; });
 }
 
-SmallVector<Variant> gpu::getVariants(kernel::OuterOp op, Target target) {
+SmallVector<Variant> gpu::getVariants(kernel::OuterOp op, TargetAttr target) {
   // Only in a square tile does a thread copy the same rows of both operands.
   ArrayRef<Tiling> tilings =
       getTilings(target, /*isNarrow=*/false).take_while([](Tiling each) {

@@ -19,7 +19,7 @@ static constexpr Tiling narrowTilings[] = {
     {16, 64, 128}, {16, 32, 256}, {16, 16, 512}};
 static constexpr int64_t warps = 4, stages = 4;
 
-ArrayRef<Tiling> gpu::getTilings(Target target, bool isNarrow) {
+ArrayRef<Tiling> gpu::getTilings(TargetAttr target, bool isNarrow) {
   return isNarrow            ? narrowTilings
          : target.hasWgmma() ? warpgroupTilings
                              : squareTilings;

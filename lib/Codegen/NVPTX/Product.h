@@ -38,7 +38,7 @@ struct Tiling {
 };
 
 /// From the largest to the smallest.
-ArrayRef<Tiling> getTilings(Target target, bool isNarrow);
+ArrayRef<Tiling> getTilings(TargetAttr target, bool isNarrow);
 /// A variant for each tiling that suits `matrices` products of these sizes.
 SmallVector<Variant>
 getTiledVariants(const Dim &matrices, const Dim &rows, const Dim &columns,

@@ -5,7 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "mod/Codegen/Backend.h"
+#include "mod/Codegen/Translate.h"
 #include "mod/Support/Files.h"
 #include "llvm/Support/Program.h"
 
@@ -35,7 +35,8 @@ static std::optional<std::string> assemble(StringRef ptxas, StringRef ptx,
   return readFile(output)->getBuffer().str();
 }
 
-std::vector<std::string> mod::buildGpuImages(StringRef ptx, StringRef target) {
+std::vector<std::string> codegen::buildGpuImages(StringRef ptx,
+                                                 StringRef target) {
   std::string ptxas = findPtxas();
   if (ptxas.empty())
     return {ptx.str()};

@@ -78,8 +78,8 @@ static Value expandProduct(Builder &b, MatMulOp op) {
   Packed packed =
       isByColumn ? packColumns(view.getMatrix(), depth, columns)
                  : packBlocks(view.getMatrix(), depth, columns, bits, block);
-  std::string name = toText(view.name, ".", view.offset, "+", depth, "x",
-                            columns, view.strides[0] == 1 ? "T" : "");
+  std::string name = toText(view.weight.getName(), ".", view.offset, "+", depth,
+                            "x", columns, view.strides[0] == 1 ? "T" : "");
   SmallVector<Value> operands = {b.toF32(op.getLhs()),
                                  b.weight(name, packed.codes),
                                  b.weight(name + ".scales", packed.scales),

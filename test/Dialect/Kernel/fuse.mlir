@@ -1,7 +1,6 @@
 // RUN: mod-opt %S/../Inputs/block.mlir --mod-convert="preset=paper blocks=0" --kernel-fuse \
 // RUN:   | mod-opt | FileCheck %s
-// RUN: mod-opt %S/../Inputs/block.mlir --kernel-fuse="operand-type=bf16 panel-width=64" | FileCheck %s --check-prefix=BF16
-// RUN: not mod-opt %S/../Inputs/block.mlir --kernel-fuse=operand-type=i8 2>&1 | FileCheck %s --check-prefix=TYPE
+// RUN: mod-opt %S/../Inputs/block.mlir --kernel-fuse | FileCheck %s --check-prefix=DENSE
 // RUN: mod-opt %s --split-input-file --kernel-fuse --verify-diagnostics
 
 // No buffer grows with the square of the length.
@@ -30,11 +29,10 @@
 // CHECK: kernel.load %[[ROWS]][
 // CHECK: kernel.store %{{.+}}, %[[Y]][
 
-// BF16-DAG: kernel.pack "w" {{.*}} panel = array<i64: 1, 64>{{.*}} : memref<?xbf16>
-// BF16-DAG: kernel.alloc <8*B*S> : memref<?xbf16>
-// BF16-DAG: kernel.alloc <8*B*S> : memref<?xf32>
-
-// TYPE: error: option 'operand-type'
+// Nothing here depends on a target, which may store factors in another type.
+// DENSE-DAG: kernel.pack <"w" : tensor<8x8xf32>> offset 0 shape [8, 8] strides [8, 1] : memref<?xf32>
+// DENSE-DAG: kernel.alloc factor <8*B*S> : memref<?xf32>
+// DENSE-DAG: kernel.alloc <8*B*S> : memref<?xf32>
 
 // expected-error @+1 {{cannot fuse 'nn.rope'; run --nn-decompose first}}
 module {

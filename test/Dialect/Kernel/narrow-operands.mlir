@@ -1,5 +1,6 @@
-// RUN: mod-opt %s --split-input-file --kernel-fuse=operand-type=bf16 | FileCheck %s
-// RUN: mod-opt %s --split-input-file --kernel-fuse | FileCheck %s --check-prefix=F32
+// DEFINE: %{narrow} = --split-input-file --kernel-fuse --kernel-assign-formats --kernel-narrow-operands
+// RUN: mod-opt %s --kernel-attach-target="target=sm_80 precision=bf16" %{narrow} | FileCheck %s
+// RUN: mod-opt %s --kernel-attach-target="target=sm_80 precision=f32" %{narrow} | FileCheck %s --check-prefix=F32
 
 // F32-NOT: bf16
 

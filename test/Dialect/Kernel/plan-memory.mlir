@@ -1,4 +1,4 @@
-// RUN: mod-opt %s --mod-to-kernels | FileCheck %s
+// RUN: mod-opt %s --kernel-fuse --kernel-outline --kernel-plan-memory | FileCheck %s
 
 // A chain of three buffers takes two slots.
 !x = tensor<?x64xf32, #nn.dims<n, 64>>

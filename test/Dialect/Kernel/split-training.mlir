@@ -1,14 +1,14 @@
-// RUN: mod-opt %s --mod-grad=train --kernel-fuse --kernel-split-training=stage-bytes=1 | FileCheck %s
-// RUN: not mod-opt %s --kernel-fuse --kernel-split-training 2>&1 | FileCheck %s --check-prefix=NONE
-// RUN: not mod-opt /dev/null --kernel-split-training 2>&1 | FileCheck %s --check-prefix=EMPTY
+// DEFINE: %{entries} = mod-opt %s --mod-grad=train --kernel-build-entries=train
+// RUN: %{entries} --kernel-fuse --kernel-split-training=stage-bytes=1 | FileCheck %s
+// RUN: not %{entries} --kernel-split-training 2>&1 | FileCheck %s --check-prefix=UNFUSED
 
-// NONE: error: the model has no gradients; use --mod-grad first
-// EMPTY: error: expected one function of kernels
+// UNFUSED: error: expected the kernels of a backward pass; run --kernel-fuse first
 
 // CHECK-LABEL: func @run(
 // CHECK-NOT: mod.saved
 // CHECK-LABEL: func @forward(
 // CHECK-SAME: kernel.output, kernel.tensor = tensor<?xf32, #nn.dims<8*N>>, nn.name = "mod.saved.0"
+// CHECK-SAME: nn.entry = #nn.entry<forward>
 // CHECK-COUNT-2: kernel.matmul{{.+}} {shared}
 // CHECK-LABEL: func @backward(
 // CHECK-SAME: "y.grad"{{.+}}"mod.saved.0"{{.+}}"first.grad"{{.+}}"last.grad"

@@ -4,7 +4,7 @@
 // CHECK: %[[OWN:.+]] = nn.reshape %[[ALL]]
 // CHECK: mod.route topk {{.*}} controls %[[OWN]]
 
-// RUN: %{routed} --mod-add-controls --mod-to-kernels | FileCheck %s --check-prefix=KERNEL
+// RUN: %{routed} --mod-add-controls --mod-lower=emit=kernel | FileCheck %s --check-prefix=KERNEL
 // KERNEL: kernel.select topk
 // KERNEL: } capacity {
 

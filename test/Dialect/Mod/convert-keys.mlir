@@ -17,7 +17,7 @@
 // RUN: %transformer %t.onnx --layers=1
 // RUN: mod-opt %t.onnx --mod-convert="blocks=0 keys=router window=16 select=threshold" --mod-decode \
 // RUN:   | FileCheck %s --check-prefix=DECODE
-// DECODE: nn.caches = array<i64: 128, -1, 16, 128, 1, 0>, nn.routers = ["0", "0.keys"]
+// DECODE: caches = [<width = 128, window = 16>, <width = 128, router = 1>], routers = [<"0">, <"0.keys">]
 
 // DEFINE: %{error} = 2>&1 | FileCheck %s --check-prefix=ERROR
 // RUN: not mod-opt %S/../Inputs/block.mlir --mod-convert="blocks=0 window=4" %{error} -DTEXT="option 'window' needs keys=router"

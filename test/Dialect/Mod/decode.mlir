@@ -5,7 +5,7 @@
 // RUN: not mod-compile %t.mlir --decode --train=w --emit=nn 2>&1 | FileCheck %s --check-prefix=BOTH
 // RUN: mod-opt %s --mod-decode | FileCheck %s --check-prefix=DENSE
 // RUN: mod-opt %s --mod-convert="blocks=0 keys=routed select=threshold" --mod-decode=cache-type=bf16 | FileCheck %s --check-prefix=ROUTED
-// RUN: mod-opt %s --mod-decode --kernel-fuse=step | FileCheck %s --check-prefix=STEP --implicit-check-not=kernel.attention
+// RUN: mod-opt %s --kernel-attach-target --kernel-build-entries=decode --kernel-fuse | FileCheck %s --check-prefix=STEP
 
 // TOPK: error: router 0 selects by top-k, which looks at later tokens; use --mod-set=select=threshold
 // LAST: error: router 0 keeps the last tokens
@@ -14,7 +14,7 @@
 
 // The mask keeps its formula over all tokens, and the head takes the wanted ones.
 // DENSE: (%arg0: tensor<?x?x8xf32, #nn.dims<B, S, 8>>, %arg1: tensor<?x?xi1, #nn.dims<B, "mod.total">>, %[[NEW:[^:]+]]: {{.+}} {nn.name = "mod.new"}
-// DENSE-SAME: nn.caches = array<i64: 16, -1, 0>
+// DENSE-SAME: nn.decoding = #nn.decoding<total = <"mod.total">, caches = [<width = 16>]>
 // DENSE: nn.map le {{.+}} -> tensor<1x1x?x?xi1, #nn.dims<1, 1, "mod.total", "mod.total">>
 // DENSE: nn.take_rows %{{.+}}, %[[NEW]]
 // DENSE: nn.append {{.+}} -> tensor<?x?x16xf32, #nn.dims<B, "mod.total", 16>>
@@ -23,10 +23,12 @@
 
 // ROUTED: tensor<0xbf16> {nn.name = "mod.memory"}
 // ROUTED-SAME: {nn.name = "mod.routes"}
-// ROUTED-SAME: nn.caches = array<i64: 16, 0, 0>, nn.routers = ["0"]
+// ROUTED-SAME: caches = [<width = 16, router = 0>], routers = [<"0">]>
 // ROUTED: mod.route threshold {{.+}} earlier
 // ROUTED: nn.append {{.+}} (tensor<?x?x16xf32, #nn.dims<B, k0, 16>>,
 
+// STEP-LABEL: func @step(
+// STEP-NOT: kernel.attention
 // STEP: kernel.matmul{{.+}} {narrow, shared}
 
 !x = tensor<?x?x8xf32, #nn.dims<B, S, 8>>

@@ -308,3 +308,13 @@ func.func @cached_attention(%x: !x, %i: tensor<2xi64>) {
   %y = nn.cached_attention %x, %x, %x, %i {scale = 1.0 : f32} : (!x, !x, !x, tensor<2xi64>) -> !x
   return
 }
+
+// -----
+
+// expected-error @+1 {{expected the total to be one symbol, got #nn.dims<2*n>}}
+func.func private @f() attributes {nn.decoding = #nn.decoding<total = <2*n>, caches = [<width = 8>]>}
+
+// -----
+
+// expected-error @+1 {{with one of the 1 routers, got #nn.cache<width = 8, router = 1>}}
+func.func private @f() attributes {nn.decoding = #nn.decoding<total = <n>, caches = [<width = 8, router = 1>], routers = [<"0">]>}

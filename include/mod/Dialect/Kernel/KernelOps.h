@@ -8,17 +8,26 @@
 #include "mod/Dialect/Mod/ModOps.h"
 
 #include "mod/Dialect/Kernel/KernelDialect.h.inc"
+#include "mod/Dialect/Kernel/KernelEnums.h.inc"
+#include "mod/Dialect/Kernel/KernelInterfaces.h.inc"
+#define GET_ATTRDEF_CLASSES
+#include "mod/Dialect/Kernel/KernelAttrs.h.inc"
 #define GET_OP_CLASSES
 #include "mod/Dialect/Kernel/KernelOps.h.inc"
 
 namespace mod::kernel {
 
-/// Attributes of the model's arguments: a tensor type, and a mark on outputs.
-inline constexpr llvm::StringLiteral tensorAttr = "kernel.tensor";
-inline constexpr llvm::StringLiteral outputAttr = "kernel.output";
-/// Attributes of the model: what each reported index was for, and a size.
+// The dialect's description says what these attributes hold.
+inline constexpr llvm::StringLiteral targetAttr = "kernel.target";
 inline constexpr llvm::StringLiteral checksAttr = "kernel.checks";
 inline constexpr llvm::StringLiteral workspaceAttr = "kernel.workspace";
+inline constexpr llvm::StringLiteral tensorAttr = "kernel.tensor";
+inline constexpr llvm::StringLiteral outputAttr = "kernel.output";
+inline constexpr llvm::StringLiteral labelAttr = "kernel.label";
+inline constexpr llvm::StringLiteral variantsAttr = "kernel.variants";
+
+/// The name of the module that holds the kernels' code.
+inline constexpr llvm::StringLiteral codeModuleName = "kernels";
 
 /// The side of an attention tile, and what the tile map says of one.
 inline constexpr int64_t attentionTile = 64;
@@ -38,13 +47,27 @@ struct CodedPanel {
 };
 
 inline bool isKernel(mlir::Operation *op) {
-  return llvm::isa<RowsOp, MatMulOp, OuterOp, AttentionOp, AttentionBackwardOp,
-                   SelectOp>(op);
+  return llvm::isa<KernelOpInterface>(op);
 }
 
-/// The tensor type of an argument of a fused model.
-mlir::ShapedType getPortType(mlir::BlockArgument port);
+/// Throws if `module` has none.
+TargetAttr getTarget(mlir::ModuleOp module);
 
+/// Stands for the value of a kernel's size argument, in its variants.
+inline Dim getArgumentSymbol(unsigned number) {
+  return Dim::symbol(toText("arg", number));
+}
+
+/// The tensor type of an argument of a fused entry. Throws if it has none.
+mlir::ShapedType getPortType(mlir::BlockArgument port);
+/// Whether a fused entry takes or gives gradients.
+bool hasGradientPorts(mlir::func::FuncOp entry);
+
+inline mlir::MemRefType getBufferType(mlir::Type element) {
+  return mlir::MemRefType::get(mlir::ShapedType::kDynamic, element);
+}
+/// A constant or a `kernel.size`.
+mlir::Value getSize(mlir::ImplicitLocOpBuilder &builder, const Dim &size);
 /// The type that scalar code holds an element in.
 mlir::Type getScalarType(mlir::Type element);
 

@@ -4,38 +4,17 @@
 #define MOD_DIALECT_KERNEL_KERNELOPS_TD
 
 include "mlir/Interfaces/SideEffectInterfaces.td"
+include "mod/Dialect/Kernel/KernelAttrs.td"
 include "mod/Dialect/Mod/ModAttrs.td"
 include "mod/Dialect/NN/NNAttrs.td"
 include "mod/Dialect/NN/NNTypes.td"
-
-def Kernel_Dialect : Dialect {
-  let name = "kernel";
-  let cppNamespace = "::mod::kernel";
-  let summary = "Fused launches, for any target";
-  let description = [{
-    A kernel is one dominant op whose regions say, in scalar `arith` and `math`,
-    how to get one element of each operand and what to do with one element of
-    the result. Layout ops, gathers and masks are all just arithmetic on the
-    offset of a load. An emitter chooses the loops, tiles and vectors.
-
-    Scalars are `f32`, `i64` and `i1`; loads and stores convert. Buffers are
-    flat. The model's function takes its outputs as arguments too, after its
-    inputs; `kernel.tensor` keeps each one's tensor type.
-
-    Kernels with *batches* of *rows* have a `limit` region, which gives the rows
-    of a batch that are in use. That is how time follows a route's counts.
-
-    This dialect is internal: its text may change from one release to the next.
-  }];
-  let dependentDialects = ["::mlir::arith::ArithDialect",
-                           "::mlir::math::MathDialect", "::mod::ModDialect"];
-}
 
 class Kernel_Op<string mnemonic, list<Trait> traits = []>
     : Op<Kernel_Dialect, mnemonic, traits>;
 
 def Kernel_Buffer
     : MemRefRankOf<[F32, F16, BF16, F64, I64, I32, I16, I8, UI8, I1], [1]>;
+def Kernel_Integers : MemRefRankOf<[I64], [1]>;
 def Kernel_Scalar : AnyTypeOf<[F32, I64, I1]>;
 
 //===----------------------------------------------------------------------===//
@@ -55,46 +34,53 @@ def Kernel_SizeOp : Kernel_Op<"size", [Pure]> {
 
 def Kernel_AllocOp : Kernel_Op<"alloc"> {
   let summary = "A buffer of `size` elements in the workspace";
-  let description = [{ `--kernel-plan-memory` gives it an `offset` in bytes. }];
-  let arguments = (ins Kernel_OneDim:$size, OptionalAttr<Kernel_OneDim>:$offset);
+  let description = [{
+    Only products read a `factor`, so `--kernel-assign-formats` may store it in
+    their type. `--kernel-plan-memory` gives it an `offset` in bytes.
+  }];
+  let arguments = (ins Kernel_OneDim:$size, OptionalAttr<Kernel_OneDim>:$offset,
+                       UnitAttr:$factor);
   let results = (outs Res<Kernel_Buffer, "", [MemAlloc]>:$result);
-  let assemblyFormat = "$size (`at` $offset^)? attr-dict `:` type($result)";
+  let assemblyFormat = [{
+    (`factor` $factor^)? $size (`at` $offset^)? attr-dict `:` type($result)
+  }];
 }
 
 def Kernel_WeightOp : Kernel_Op<"weight", [Pure]> {
   let summary = "A weight, as it is";
-  let arguments = (ins StrAttr:$name);
+  let arguments = (ins Kernel_DataAttr:$data);
   let results = (outs Kernel_Buffer:$result);
-  let assemblyFormat = "$name attr-dict `:` type($result)";
+  let assemblyFormat = "$data attr-dict `:` type($result)";
+  let hasVerifier = 1;
 }
 
 def Kernel_PackOp : Kernel_Op<"pack", [Pure]> {
   let summary = "A matrix within a weight, in panels for `kernel.matmul`";
   let description = [{
-    Element (k, n) of the matrix is `weight[offset + k * strides[0] + n *
-    strides[1]]`. If the weight holds codes, `scales`, `zeros` and `coding`,
-    which is their bits and block, are as in `nn.dequantize`.
+    Element (k, n) of the matrix is `data[offset + k * strides[0] + n *
+    strides[1]]`, after any `quantization`. `--kernel-assign-formats` gives it a
+    `format`, which for a `router` is as exact as the target's products allow.
+    It is folded into the library's weights file.
 
-    The result is indexed `[n / panel[1]][k / w][n % panel[1]][k % w]`, where w
-    is `interleave`, with zeros that round `shape` up to multiples of `panel`.
-    One of i8 holds codes of `bits`, in groups of `panel[0]` rows; see
-    `CodedPanel`. If it is `swizzled`, the numbers of row k's 16-byte chunks are
-    exclusive-ored with k % 8. It is folded into the library's weights file.
+    - (C1) `shape` and `strides` have two elements, and stay within `data`.
+    - (C2) `data` holds floats, or the codes that `quantization` describes.
+    - (C3) The result has i8 elements if `format` has `bits`, and else floats.
   }];
-  let arguments = (ins StrAttr:$name, NN_Int:$offset, DenseI64ArrayAttr:$shape,
-                       DenseI64ArrayAttr:$strides, DenseI64ArrayAttr:$panel,
-                       DefaultValuedAttr<NN_Int, "1">:$interleave,
-                       DefaultValuedAttr<NN_Int, "0">:$bits,
-                       OptionalAttr<StrAttr>:$scales, OptionalAttr<StrAttr>:$zeros,
-                       OptionalAttr<DenseI64ArrayAttr>:$coding,
-                       UnitAttr:$swizzled);
+  let arguments = (ins Kernel_DataAttr:$data, NN_Int:$offset,
+                       DenseI64ArrayAttr:$shape, DenseI64ArrayAttr:$strides,
+                       OptionalAttr<Kernel_QuantizationAttr>:$quantization,
+                       UnitAttr:$router, OptionalAttr<Kernel_FormatAttr>:$format);
   let results = (outs Kernel_Buffer:$result);
-  let assemblyFormat = "$name attr-dict `:` type($result)";
+  let assemblyFormat = [{
+    (`router` $router^)? $data `offset` $offset `shape` $shape `strides` $strides
+    (`quantized` $quantization^)? (`as` $format^)? attr-dict `:` type($result)
+  }];
+  let hasVerifier = 1;
 }
 
 def Kernel_StatusOp : Kernel_Op<"status", [Pure]> {
   let summary = "One word, 0 at the start of a run, that kernels report to";
-  let results = (outs MemRefRankOf<[I64], [1]>:$result);
+  let results = (outs Kernel_Integers:$result);
   let assemblyFormat = "attr-dict `:` type($result)";
 }
 
@@ -119,6 +105,7 @@ def Kernel_LoadOp : Kernel_Op<"load"> {
   let assemblyFormat = [{
     $buffer `[` $offset `]` (`if` $guard^)? attr-dict `:` type($buffer) `->` type($result)
   }];
+  let hasVerifier = 1;
 }
 
 def Kernel_StoreOp : Kernel_Op<"store"> {
@@ -128,15 +115,16 @@ def Kernel_StoreOp : Kernel_Op<"store"> {
   let assemblyFormat = [{
     $value `,` $buffer `[` $offset `]` attr-dict `:` type($value) `->` type($buffer)
   }];
+  let hasVerifier = 1;
 }
 
 def Kernel_ReportOp : Kernel_Op<"report"> {
   let summary = "Raises the status to `code` atomically, if that is higher";
   let description = [{
     A code is 0 for no fault. Otherwise its top 16 bits are one more than a
-    position in the model's `kernel.checks`, and the rest are the bad index.
+    position in the module's `kernel.checks`, and the rest are the bad index.
   }];
-  let arguments = (ins Arg<Kernel_Buffer, "", [MemWrite]>:$status, I64:$code);
+  let arguments = (ins Arg<Kernel_Integers, "", [MemWrite]>:$status, I64:$code);
   let assemblyFormat = "$code `to` $status attr-dict `:` type($status)";
 }
 
@@ -146,30 +134,53 @@ def Kernel_ReduceOp : Kernel_Op<"reduce", [RecursiveMemoryEffects]> {
   let results = (outs Kernel_Scalar:$result);
   let regions = (region SizedRegion<1>:$body);
   let assemblyFormat = "$kind $extent attr-dict `:` type($result) $body";
+  let hasRegionVerifier = 1;
 }
 
-def Kernel_SweepOp : Kernel_Op<"sweep", [RecursiveMemoryEffects]> {
-  let summary = "Runs `body(i)` for all i below `extent`, in any order";
+class Kernel_LoopBase<string mnemonic> : Kernel_Op<mnemonic,
+    [RecursiveMemoryEffects, ParentOneOf<["RowsOp", "LoopOp"]>]> {
   let arguments = (ins I64:$extent);
   let regions = (region SizedRegion<1>:$body);
   let assemblyFormat = "$extent attr-dict-with-keyword $body";
+  let hasRegionVerifier = 1;
 }
 
-def Kernel_LoopOp : Kernel_Op<"loop", [RecursiveMemoryEffects]> {
+def Kernel_SweepOp : Kernel_LoopBase<"sweep"> {
+  let summary = "Runs `body(i)` for all i below `extent`, in any order";
+}
+
+def Kernel_LoopOp : Kernel_LoopBase<"loop"> {
   let summary = "Runs `body(i)` for all i below `extent`, in order";
   let description = [{
     Step j of a sweep inside sees what step j stored in earlier rounds.
   }];
-  let arguments = (ins I64:$extent);
-  let regions = (region SizedRegion<1>:$body);
-  let assemblyFormat = "$extent attr-dict-with-keyword $body";
 }
 
 //===----------------------------------------------------------------------===//
 // Kernels
 //===----------------------------------------------------------------------===//
 
-def Kernel_RowsOp : Kernel_Op<"rows"> {
+def Kernel_KernelOpInterface : OpInterface<"KernelOpInterface"> {
+  let cppNamespace = "::mod::kernel";
+  let description = [{ An op that becomes one launch. }];
+  let methods = [InterfaceMethod<
+      "The regions whose elements go to its products. Some may be empty.",
+      "::llvm::SmallVector<::mlir::Region *>", "getFactors", (ins), "",
+      "return {};">];
+}
+
+class Kernel_KernelOp<string mnemonic, list<string> factors = []>
+    : Kernel_Op<mnemonic, [Kernel_KernelOpInterface,
+                           HasParent<"::mlir::func::FuncOp">]> {
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    ::llvm::SmallVector<::mlir::Region *> getFactors() {
+      return {}] # !interleave(!foreach(name, factors, "&get" # name # "()"), ", ") # [{};
+    }
+  }];
+}
+
+def Kernel_RowsOp : Kernel_KernelOp<"rows"> {
   let summary = "Maps, norms and other reductions, a row at a time";
   let description = [{
     Runs `body(batch, row)` for each row below `limit(batch)`. Only this kernel's
@@ -180,37 +191,35 @@ def Kernel_RowsOp : Kernel_Op<"rows"> {
   let arguments = (ins I64:$batches, I64:$rows, UnitAttr:$copy);
   let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$body);
   let assemblyFormat = [{
-    `[` $batches `,` $rows `]` attr-dict-with-keyword `limit` $limit `body` $body
+    `batches` $batches `rows` $rows attr-dict-with-keyword `limit` $limit `body` $body
   }];
 }
 
-def Kernel_MatMulOp : Kernel_Op<"matmul"> {
+def Kernel_MatMulOp : Kernel_KernelOp<"matmul", ["Lhs", "Rhs"]> {
   let summary = "Matrix products, with an epilogue";
   let description = [{
     Runs `epilogue(batch, row, column, sum)` for each row below `limit(batch)`,
     with the sum over k of `lhs(batch, row, k) * rhs(batch, k, column)`.
 
     If `shared`, all batches have the same `rhs`, so a tile may take its rows
-    from several of them. A `packed` operand is such a matrix, and leaves the
-    region empty. `transposed` says that `rhs` lies in memory with k innermost.
+    from several of them. A `packed` operand is such a matrix, in `format`, and
+    leaves the region empty. `transposed` says that `rhs` lies in memory with k innermost.
     A `narrow` product has one row per sequence, so reading `packed` is its cost.
-    If that holds codes, they have `bits`, and a scale for every `group` rows.
   }];
   let arguments = (ins I64:$batches, I64:$rows, I64:$columns, I64:$depth,
                        Optional<Kernel_Buffer>:$packed, UnitAttr:$shared,
                        UnitAttr:$transposed, UnitAttr:$narrow,
-                       DefaultValuedAttr<NN_Int, "0">:$bits,
-                       DefaultValuedAttr<NN_Int, "0">:$group);
+                       OptionalAttr<Kernel_FormatAttr>:$format);
   let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$lhs,
                         MaxSizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
-    `[` $batches `,` $rows `,` $columns `,` $depth `]`
-    (`packed` $packed^ `:` type($packed))? attr-dict-with-keyword
+    `batches` $batches `rows` $rows `columns` $columns `depth` $depth
+    (`packed` $packed^ `:` type($packed))? (`as` $format^)? attr-dict-with-keyword
     `limit` $limit `lhs` $lhs (`rhs` $rhs^)? `epilogue` $epilogue
   }];
 }
 
-def Kernel_OuterOp : Kernel_Op<"outer"> {
+def Kernel_OuterOp : Kernel_KernelOp<"outer", ["Lhs", "Rhs"]> {
   let summary = "A sum of outer products of rows, as a weight's gradient is";
   let description = [{
     Runs `epilogue(i, j, sum)` for all i below `height` and j below `columns`,
@@ -221,13 +230,14 @@ def Kernel_OuterOp : Kernel_Op<"outer"> {
   let regions = (region SizedRegion<1>:$limit, SizedRegion<1>:$lhs,
                         SizedRegion<1>:$rhs, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
-    `[` $batches `,` $rows `,` $height `,` $columns `]` attr-dict-with-keyword
-    `limit` $limit `lhs` $lhs `rhs` $rhs `epilogue` $epilogue
+    `batches` $batches `rows` $rows `height` $height `columns` $columns
+    attr-dict-with-keyword `limit` $limit `lhs` $lhs `rhs` $rhs `epilogue` $epilogue
   }];
 }
 
-class Kernel_AttentionBase<string mnemonic, dag own, string syntax>
-    : Kernel_Op<mnemonic> {
+class Kernel_AttentionBase<string mnemonic, list<string> factors, dag own,
+                           string syntax>
+    : Kernel_KernelOp<mnemonic, ["Query", "Key", "Value"] # factors> {
   let arguments = (ins I64:$batches, I64:$queries, I64:$keys, NN_Int:$heads,
                        NN_Int:$groups, NN_Int:$key_width, NN_Int:$value_width,
                        F32Attr:$scale, OptionalAttr<F32Attr>:$softcap);
@@ -236,13 +246,13 @@ class Kernel_AttentionBase<string mnemonic, dag own, string syntax>
                              SizedRegion<1>:$tile, SizedRegion<1>:$mask,
                              MaxSizedRegion<1>:$dropout), own);
   let assemblyFormat = [{
-    `[` $batches `,` $queries `,` $keys `]` attr-dict-with-keyword `limit` $limit
-    `query` $query `key` $key `value` $value `tile` $tile `mask` $mask
+    `batches` $batches `queries` $queries `keys` $keys attr-dict-with-keyword
+    `limit` $limit `query` $query `key` $key `value` $value `tile` $tile `mask` $mask
     (`dropout` $dropout^)?
   }] # syntax;
 }
 
-def Kernel_AttentionOp : Kernel_AttentionBase<"attention",
+def Kernel_AttentionOp : Kernel_AttentionBase<"attention", [],
     (region SizedRegion<1>:$epilogue, MaxSizedRegion<1>:$statistics),
     "`epilogue` $epilogue (`statistics` $statistics^)?"> {
   let summary = "Flash attention, with an epilogue";
@@ -262,6 +272,7 @@ def Kernel_AttentionOp : Kernel_AttentionBase<"attention",
 }
 
 def Kernel_AttentionBackwardOp : Kernel_AttentionBase<"attention_backward",
+    ["Gradient"],
     (region SizedRegion<1>:$gradient, SizedRegion<1>:$statistics,
             SizedRegion<1>:$query_epilogue, SizedRegion<1>:$key_epilogue,
             SizedRegion<1>:$value_epilogue),
@@ -279,7 +290,7 @@ def Kernel_AttentionBackwardOp : Kernel_AttentionBase<"attention_backward",
   }];
 }
 
-def Kernel_SelectOp : Kernel_Op<"select"> {
+def Kernel_SelectOp : Kernel_KernelOp<"select"> {
   let summary = "`mod.route`";
   let description = [{
     `token(batch, position)` gives a score and whether the token is real. A
@@ -288,14 +299,14 @@ def Kernel_SelectOp : Kernel_Op<"select"> {
     `capacity(batch)` a second capacity, in millionths.
   }];
   let arguments = (ins Mod_Selection:$select, I64:$batches, I64:$tokens,
-                       I64:$slots, Kernel_Buffer:$rows, Kernel_Buffer:$counts,
+                       I64:$slots, Kernel_Integers:$rows, Kernel_Integers:$counts,
                        NN_Int:$numerator, NN_Int:$denominator, NN_Int:$keep_first,
                        DefaultValuedAttr<NN_Int, "0">:$keep_last);
   let regions = (region SizedRegion<1>:$token, MaxSizedRegion<1>:$earlier,
                         MaxSizedRegion<1>:$capacity);
   let assemblyFormat = [{
-    $select `[` $batches `,` $tokens `,` $slots `]` `into` $rows `,` $counts `:`
-    type($rows) `,` type($counts) attr-dict-with-keyword `token` $token
+    $select `batches` $batches `tokens` $tokens `slots` $slots `into` $rows `,`
+    $counts `:` type($rows) `,` type($counts) attr-dict-with-keyword `token` $token
     (`earlier` $earlier^)? (`capacity` $capacity^)?
   }];
 }

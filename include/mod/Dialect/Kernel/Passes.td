@@ -1,31 +1,94 @@
 //===- Passes.td - Passes on the kernel dialect ------------*- tablegen -*-===//
+//
+// In the order of `--mod-lower`. Each leaves alone a module that is past it.
+//
+//===----------------------------------------------------------------------===//
 
 include "mlir/Pass/PassBase.td"
 
-def FusePass : Pass<"kernel-fuse", "::mlir::ModuleOp"> {
-  let summary = "Groups nn and mod ops into kernels";
-  let description = [{
-    Every target gets the same kernels; the options only say how their operands
-    are stored. Run `--nn-decompose` first. See `test/Dialect/Kernel/fuse.mlir`.
-  }];
-  let options = [
-    Option<"operandType", "operand-type", "std::string", "\"f32\"",
-           "The type of packed weights, and of buffers that only products read">,
-    Option<"panelDepth", "panel-depth", "unsigned", "1",
-           "Packed weights have a multiple of this many rows">,
-    Option<"panelWidth", "panel-width", "unsigned", "48",
-           "The columns in a panel of packed weights">,
-    Option<"step", "step", "bool", "false",
-           "The model decodes one new token of each sequence">,
-    Option<"words", "words", "std::string", "",
-           "Packs weights into 32-bit words: bf16, int8, or codes for just the quantised ones">,
-    Option<"swizzle", "swizzle", "bool", "false",
-           "Packed weights lie as they will in a GPU's shared memory">];
+class Kernel_Pass<string name> : Pass<name, "::mlir::ModuleOp"> {
   let dependentDialects = ["KernelDialect"];
 }
 
-def SplitTrainingPass : Pass<"kernel-split-training", "::mlir::ModuleOp"> {
-  let summary = "Cuts a fused gradient function into a library's entries";
+def AttachTargetPass : Kernel_Pass<"kernel-attach-target"> {
+  let summary = "Says what to compile for, in the module's `kernel.target`";
+  let description = [{
+    The options are those of `mod-compile`. A module that has a target keeps it,
+    and any option that is given must agree with it.
+    See `test/Dialect/Kernel/attach-target.mlir`.
+  }];
+  let options = [
+    Option<"target", "target", "std::string", "", "cpu, the default, or sm_80 or sm_90a">,
+    Option<"cpu", "cpu", "std::string", "",
+           "native, the default, or avx2, avx512 or a processor such as znver4">,
+    Option<"precision", "precision", "std::string", "",
+           "f32, tf32, bf16, f16 or int8; by default the model's own">];
+}
+
+def PrepareModelPass : Kernel_Pass<"kernel-prepare-model"> {
+  let summary = "Makes the model the function `@run`, ready to decode or to train";
+  let description = [{
+    Other functions go. For either option it runs `--mod-drop-cache`, and for
+    `train` also `--mod-grad`, unless the model has those gradients already.
+    See `test/Dialect/Kernel/build-entries.mlir`.
+  }];
+  let options = [
+    Option<"decode", "decode", "bool", "false", "The model will decode">,
+    Option<"train", "train", "std::string", "", "Globs of the parameters to train">,
+    Option<"recompute", "recompute", "std::string", "",
+           "The blocks that run again in the backward pass">];
+}
+
+def BuildEntriesPass : Kernel_Pass<"kernel-build-entries"> {
+  let summary = "Gives each of a library's entries a function, with an `nn.entry`";
+  let description = [{
+    The model goes through `--mod-skip-padding`, and a merged decoder's second
+    graph comes to stand beside it. `decode` adds `@prefill` and `@step`, which
+    `--mod-decode` makes. See `test/Dialect/Kernel/build-entries.mlir`.
+  }];
+  let options = [
+    Option<"decode", "decode", "bool", "false", "Adds the entries that decode">,
+    Option<"train", "train", "bool", "false", "Marks the model to be cut into forward and backward">];
+}
+
+def SeparateOutliersPass : Kernel_Pass<"kernel-separate-outliers"> {
+  let summary = "Keeps a norm's few huge features out of products of bytes";
+  let description = [{
+    Where the target rounds activations to int8, the features that a norm's
+    scale blows up are multiplied apart, in f32.
+    See `test/Dialect/Kernel/separate-outliers.mlir`.
+  }];
+}
+
+def FusePass : Kernel_Pass<"kernel-fuse"> {
+  let summary = "Groups nn and mod ops into kernels";
+  let description = [{
+    It reads no target: all get the same kernels. Run `--nn-decompose` first.
+    See `test/Dialect/Kernel/fuse.mlir`.
+  }];
+}
+
+def AssignFormatsPass : Kernel_Pass<"kernel-assign-formats"> {
+  let summary = "Chooses how the target stores the operands of products";
+  let description = [{
+    Packed weights get a `#kernel.format`, and buffers that only products read
+    get the products' type. See `test/Dialect/Kernel/assign-formats.mlir`.
+  }];
+}
+
+def NarrowOperandsPass : Kernel_Pass<"kernel-narrow-operands"> {
+  let summary = "Has training's products read rounded copies of f32 operands";
+  let description = [{
+    A trained matrix is f32, and nearly every gradient that a product reads is
+    summed in f32 too, for a bias or a residual. A product of halves would round
+    them again for each tile, and could not copy them asynchronously. A copy is
+    rounded once, to the same values.
+    See `test/Dialect/Kernel/narrow-operands.mlir`.
+  }];
+}
+
+def SplitTrainingPass : Kernel_Pass<"kernel-split-training"> {
+  let summary = "Cuts a fused `training` entry into a library's entries";
   let description = [{
     `run` gives the model's outputs. `forward` also gives the buffers that later
     kernels read, as flat tensors named `mod.saved.N`. `backward` takes those
@@ -47,13 +110,13 @@ def ElideCopiesPass : Pass<"kernel-elide-copies", "::mlir::func::FuncOp"> {
   }];
 }
 
-def OutlinePass : Pass<"kernel-outline", "::mlir::ModuleOp"> {
+def OutlinePass : Kernel_Pass<"kernel-outline"> {
   let summary = "Moves each kernel into a function, and merges equal ones";
   let description = [{ See `test/Dialect/Kernel/outline.mlir`. }];
 }
 
 def PlanMemoryPass : Pass<"kernel-plan-memory", "::mlir::func::FuncOp"> {
-  let summary = "Places buffers in one workspace";
+  let summary = "Places an entry's buffers in one workspace";
   let description = [{
     Buffers that are never live together share a slot. Offsets and the total,
     `kernel.workspace`, stay symbolic. See `test/Dialect/Kernel/plan-memory.mlir`.

@@ -13,9 +13,6 @@
 
 namespace mod {
 
-/// The names of routers' parameters begin with this.
-inline constexpr llvm::StringLiteral routerPrefix = "mod.router.";
-
 /// The input that holds each depth router's capacity and threshold.
 inline constexpr llvm::StringLiteral controlsName = "mod.controls";
 /// A capacity that comes with a run is rounded to a multiple of 1 / this.

@@ -74,4 +74,67 @@ def NN_Reduction : NN_Enum<"Reduction", "a reduction", [
 def NN_Norm : NN_Enum<"Norm", "a kind of norm", [
   ["Layer", "layer"], ["Rms", "rms"]]>;
 
+def NN_EntryKind : NN_Enum<"EntryKind", "what an entry computes", [
+  ["Run", "run"], ["Cached", "cached"], ["Training", "training"],
+  ["Forward", "forward"], ["Backward", "backward"], ["Prefill", "prefill"],
+  ["Step", "step"]]>;
+
+def NN_EntryAttr : AttrDef<NN_Dialect, "Entry"> {
+  let mnemonic = "entry";
+  let summary = "What a function is to the library that it becomes";
+  let description = [{
+    It is the function's `nn.entry`. `run` is the model. `cached` is a merged
+    decoder's second graph, which runs instead when the input `condition` is
+    true. `training` has gradients, and has yet to be cut into `run`, `forward`
+    and `backward`. `prefill` continues sequences by any number of tokens, and
+    `step` by one.
+
+    ```mlir
+    #nn.entry<cached if "use_cache_branch">
+    ```
+  }];
+  let parameters = (ins EnumParameter<NN_EntryKind>:$kind,
+                        OptionalParameter<"::mlir::StringAttr">:$condition);
+  let builders = [AttrBuilder<(ins "EntryKind":$kind), [{
+    return $_get($_ctxt, kind, ::mlir::StringAttr());
+  }]>];
+  let assemblyFormat = "`<` $kind (`if` $condition^)? `>`";
+}
+
+def NN_RouterAttr : AttrDef<NN_Dialect, "Router"> {
+  let mnemonic = "router";
+  let summary = "A router whose choices the runtime keeps, by its label";
+  let parameters = (ins StringRefParameter<>:$label);
+  let assemblyFormat = "`<` $label `>`";
+}
+
+def NN_CacheAttr : AttrDef<NN_Dialect, "Cache"> {
+  let mnemonic = "cache";
+  let summary = "The keys and values of one attention";
+  let description = [{
+    A token takes `width` elements. `router` numbers the one that picks the
+    tokens, if any does. A query sees the last `window` tokens, or all of them.
+  }];
+  let parameters = (ins "int64_t":$width,
+                        DefaultValuedParameter<"int64_t", "-1">:$router,
+                        DefaultValuedParameter<"int64_t", "0">:$window);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def NN_DecodingAttr : AttrDef<NN_Dialect, "Decoding"> {
+  let mnemonic = "decoding";
+  let summary = "What the runtime keeps between the runs of a decoder";
+  let description = [{
+    It is the `nn.decoding` of a function that `--mod-decode` has rewritten.
+    `total` is the symbol for all the tokens so far.
+  }];
+  let parameters = (ins "DimsAttr":$total, ArrayRefParameter<"CacheAttr">:$caches,
+                        OptionalArrayRefParameter<"RouterAttr">:$routers);
+  let assemblyFormat = [{
+    `<` `total` `=` $total `,` `caches` `=` `[` $caches `]`
+    (`,` `routers` `=` `[` $routers^ `]`)? `>`
+  }];
+  let genVerifyDecl = 1;
+}
+
 #endif // MOD_DIALECT_NN_NNATTRS_TD

@@ -32,11 +32,8 @@ inline constexpr double hidingAddend = -9000;
 /// Attributes of a model's arguments and results, and of the model.
 inline constexpr llvm::StringLiteral nameAttr = "nn.name";
 inline constexpr llvm::StringLiteral assumeAttr = "nn.assume";
-/// A model's caches: for each, the elements in a row; the number of the route
-/// that picks its tokens, or -1; and the window that it serves, or 0. And the
-/// label of each route.
-inline constexpr llvm::StringLiteral cachesAttr = "nn.caches";
-inline constexpr llvm::StringLiteral routersAttr = "nn.routers";
+inline constexpr llvm::StringLiteral entryAttr = "nn.entry";
+inline constexpr llvm::StringLiteral decodingAttr = "nn.decoding";
 /// Marks the arguments and results that `--mod-grad` adds for gradients.
 inline constexpr llvm::StringLiteral gradientAttr = "nn.gradient";
 

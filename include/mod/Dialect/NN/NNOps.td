@@ -9,8 +9,8 @@ include "mod/Dialect/NN/NNTypes.td"
 
 // `inferType` is the one statement of an op's constraints: nn::Builder and the
 // verifier both call it.
-class NN_Op<string mnemonic, list<Trait> traits = []>
-    : Op<NN_Dialect, mnemonic, traits # [Pure]> {
+class NN_InferredOp<string mnemonic, list<Trait> traits = []>
+    : Op<NN_Dialect, mnemonic, traits> {
   let results = (outs NN_Tensor:$result);
   let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
   let hasVerifier = 1;
@@ -22,6 +22,9 @@ class NN_Op<string mnemonic, list<Trait> traits = []>
     ::llvm::LogicalResult $cppClass::verify() { return verifyInferred(*this); }
   }];
 }
+
+class NN_Op<string mnemonic, list<Trait> traits = []>
+    : NN_InferredOp<mnemonic, traits # [Pure]>;
 
 defvar NN_Signature = " attr-dict `:` functional-type(operands, results)";
 def NN_DenseAttr : ElementsAttrBase<
@@ -305,16 +308,18 @@ def NN_TakeRowsOp : NN_Op<"take_rows"> {
   let arguments = (ins NN_Tensor:$input, NN_I64s:$positions);
 }
 
-def NN_AppendOp : NN_Op<"append"> {
+def NN_AppendOp : NN_InferredOp<"append"> {
   let summary = "Adds rows to each sequence's cache, and gives the whole cache";
   let description = [{
     The cache of sequence b is a matrix that begins 64 * `bases[b]` elements into
     `memory`, and holds `lengths[b]` rows. Those of `rows[b]` that are in use are
     written after them. The result is B x T x width, for any bound T on the new
-    lengths; its rows past those must not be read.
+    lengths; its rows past those must not be read. Later runs read what it
+    wrote, so it stays even if its result is unused.
   }];
-  let arguments = (ins NN_Floats:$rows, NN_Floats:$memory, NN_I64s:$bases,
-                       NN_I64s:$lengths);
+  let arguments = (ins NN_Floats:$rows,
+                       Arg<NN_Floats, "", [MemRead, MemWrite]>:$memory,
+                       NN_I64s:$bases, NN_I64s:$lengths);
 }
 
 def NN_CachedAttentionOp : NN_Op<"cached_attention"> {

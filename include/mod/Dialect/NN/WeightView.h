@@ -22,7 +22,7 @@ struct WeightView {
   int64_t countRowsPerScale() const;
 
   /// The data is that of the weight, unless a reshape had to copy it.
-  std::string name;
+  WeightOp weight;
   std::optional<HostTensor> copy;
   /// Null if the data is floats.
   DequantizeOp quantized;
@@ -33,8 +33,6 @@ private:
   Matrix getMatrix(int64_t rowStride, int64_t columnStride) const;
   bool reshapeInPlace(ArrayRef<int64_t> newShape);
   void reshape(ArrayRef<int64_t> newShape);
-
-  WeightOp weight;
 };
 
 } // namespace mod::nn

@@ -1,12 +1,9 @@
 //===- Fuse.cpp - Grouping ops into kernels -------------------------------===//
 
 #include "KernelBuilder.h"
-#include "NarrowOperands.h"
-#include "Outliers.h"
 #include "mlir/IR/Iterators.h"
 #include "mod/Dialect/Kernel/Passes.h"
 #include "mod/Dialect/Mod/Branches.h"
-#include "mod/Dialect/NN/Builder.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_FUSEPASS
@@ -22,8 +19,8 @@ namespace {
 /// Makes kernels write straight to the caller's memory, where they can.
 class Outputs {
 public:
-  Outputs(Host &host, mlir::func::FuncOp model)
-      : host(host), outputs(model.front().getTerminator()->getOperands()),
+  Outputs(EntryBuilder &entry, mlir::func::FuncOp model)
+      : entry(entry), outputs(model.front().getTerminator()->getOperands()),
         hasGradients(nn::hasGradients(model)) {}
 
   /// Takes care of the outputs that are among `values`, which are in memory.
@@ -31,12 +28,12 @@ public:
     for (auto [i, output] : llvm::enumerate(outputs)) {
       if (!llvm::is_contained(values, skipReshapes(output)))
         continue;
-      Value buffer = host.findBuffer(skipReshapes(output));
+      Value buffer = entry.findBuffer(skipReshapes(output));
       // A caller may change an output before it asks for the backward pass.
       if (!buffer.getDefiningOp<AllocOp>() ||
           (hasGradients && isRead(output)) ||
-          !moved.try_emplace(buffer, host.getOutput(i)).second)
-        buildCopy(host, output, host.getOutput(i));
+          !moved.try_emplace(buffer, entry.getOutput(i)).second)
+        buildCopy(entry, output, entry.getOutput(i));
     }
   }
   void finish() {
@@ -50,7 +47,7 @@ private:
     return !output.hasOneUse() || (reshape && isRead(reshape.getInput()));
   }
 
-  Host &host;
+  EntryBuilder &entry;
   mlir::ValueRange outputs;
   bool hasGradients;
   llvm::DenseMap<Value, Value> moved;
@@ -66,58 +63,36 @@ static bool stopsAtCounts(Operation *op) {
 }
 
 namespace {
-struct Fuse final : nn::ModelPass<kernel::impl::FusePassBase<Fuse>> {
-  using ModelPass::ModelPass;
-
-  /// A merged decoder's second graph becomes the entry after the first.
+struct Fuse final
+    : nn::EntryPass<nn::ModelPass<kernel::impl::FusePassBase<Fuse>>> {
   void run(mlir::func::FuncOp model) override {
-    auto branches = getBranches(model);
-    mlir::func::FuncOp first = fuse(model);
-    if (branches.size() == 1)
-      return;
-    mlir::func::FuncOp second = branches[1];
-    Operation *nested = second->getParentOp();
-    second->moveAfter(first);
-    second.setName(toText(first.getName(), ".cached"));
-    second->setAttr(ModDialect::conditionAttr,
-                    nested->getAttr(ModDialect::conditionAttr));
-    if (mlir::Attribute checks = first->getAttr(checksAttr))
-      second->setAttr(checksAttr, checks);
-    nested->erase();
-    fuse(second);
-  }
-
-  mlir::func::FuncOp fuse(mlir::func::FuncOp model) {
+    require(getBranches(model).size() == 1,
+            "a merged decoder needs --kernel-build-entries first");
+    if (!nn::getEntry(model))
+      nn::setEntry(model, nn::EntryKind::Run);
     simplifySelection(model);
     nn::removeRedundancy(model);
     checkSlotsStayApart(model, stopsAtCounts);
 
-    if (words == "int8" ||
-        (words == "codes" && !model.getOps<nn::DequantizeOp>().empty()))
-      nn::rewriteEach(model, separateOutliers);
     Plan plan = planFusion(model);
-    Host host(model,
-              {operandType, panelDepth, panelWidth, step, words, swizzle});
+    EntryBuilder entry(model);
     TileMaps tileMaps;
-    Outputs outputs(host, model);
+    Outputs outputs(entry, model);
     outputs.bind(model.getArguments());
     for (Operation &op : model.front()) {
       if (auto group = plan.find(&op); group != plan.end()) {
-        KernelBuilder(host, group->second, tileMaps).build();
+        KernelBuilder(entry, group->second, tileMaps).build();
         outputs.bind(op.getResults());
       }
     }
     outputs.finish();
-    if (operandType != "f32" && nn::hasGradients(model))
-      narrowOperands(host);
     model.erase();
 
-    host.getFunction().walk<mlir::WalkOrder::PostOrder, mlir::ReverseIterator>(
+    entry.getFunction().walk<mlir::WalkOrder::PostOrder, mlir::ReverseIterator>(
         [](Operation *op) {
           if (mlir::isOpTriviallyDead(op))
             op->erase();
         });
-    return host.getFunction();
   }
 };
 } // namespace

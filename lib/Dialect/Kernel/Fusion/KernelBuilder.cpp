@@ -2,7 +2,7 @@
 
 #include "KernelBuilder.h"
 
-#include "Functions.h"
+#include "ScalarFunctions.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mod/Dialect/NN/Evaluate.h"
 
@@ -17,7 +17,7 @@ RouteOp KernelBuilder::findRoute(ArrayRef<Dim> shape) const {
   bool fillsOutput =
       group.isReturned && !llvm::isa<ScatterAddOp>(group.getRoot());
   RouteOp route = shape.size() > 1 && !fillsOutput
-                      ? host.findRouteAtEnd(shape[1])
+                      ? entry.findRouteAtEnd(shape[1])
                       : RouteOp();
   return route && getDim(route.getRows(), 0) == shape[0] ? route : RouteOp();
 }
@@ -56,8 +56,8 @@ void KernelBuilder::finish(Index index, Val element) {
 }
 
 void KernelBuilder::copyBase(Value base) {
-  buildCopy(host, base, buffers[0], findRoute(getShape(base)))
-      .setCopy(bool(host.findBuffer(skipReshapes(base))));
+  buildCopy(entry, base, buffers[0], findRoute(getShape(base)))
+      .setCopy(bool(entry.findBuffer(skipReshapes(base))));
 }
 
 void KernelBuilder::build(nn::PutOp op) {
@@ -65,7 +65,7 @@ void KernelBuilder::build(nn::PutOp op) {
   if (op.getAccumulate())
     return accumulate(op);
   Shape shape = getShape(op.getResult());
-  buildMap(host, e, getShape(op.getUpdates()), {}, [&](Index i) {
+  buildMap(entry, e, getShape(op.getUpdates()), {}, [&](Index i) {
     Dim row = e.getIndex(op, i[0], shape[0]);
     e.store(e.at(op.getUpdates(), i), buffers[0],
             linearize({row, i[1]}, shape));
@@ -74,21 +74,21 @@ void KernelBuilder::build(nn::PutOp op) {
 
 void KernelBuilder::build(RouteOp op) {
   Shape shape = getShape(op.getScores());
-  auto sizes = host.getSizes({shape[0], shape[1], op.getSlots()});
+  auto sizes = entry.getSizes({shape[0], shape[1], op.getSlots()});
   Capacity capacity = Capacity::parse(op.getCapacity());
-  auto kernel = SelectOp::create(host.getBuilder(), op.getSelect(), sizes[0],
+  auto kernel = SelectOp::create(entry.getBuilder(), op.getSelect(), sizes[0],
                                  sizes[1], sizes[2], buffers[0], buffers[1],
                                  capacity.numerator, capacity.denominator,
                                  op.getKeepFirst(), op.getKeepLast());
   e.define(kernel.getToken(), shape, [&](Index i) -> Scalars {
     // Among another route's slots, those that are not real have no score.
-    if (op.getReal() && host.findRouteIn(product(shape))) {
+    if (op.getReal() && entry.findRouteIn(product(shape))) {
       Val isReal = e.at(op.getReal(), i);
       return {e.atIf(isReal, op.getScores(), i), isReal};
     }
     return {e.at(op.getScores(), i),
             op.getReal() ? e.at(op.getReal(), i)
-                         : e.constant(host.getBuilder().getI1Type(), 1)};
+                         : e.constant(entry.getBuilder().getI1Type(), 1)};
   });
   if (op.getEarlier())
     e.define(kernel.getEarlier(), shape[0],
@@ -98,7 +98,7 @@ void KernelBuilder::build(RouteOp op) {
       Val share = e.at(op.getControls(), Dim(0));
       share = select(share > 0, minimum(share, 1), 0);
       return {castScalar(share * capacitySteps + 0.5,
-                         host.getBuilder().getI64Type())};
+                         entry.getBuilder().getI64Type())};
     });
 }
 
@@ -107,22 +107,23 @@ void KernelBuilder::buildElementwise(Operation *op) {
                                                      : op->getResult(0));
   auto body = [&](Index index) { store(std::move(index)); };
   if (group.reduces || llvm::isa<nn::CumSumOp>(op))
-    RowSpace(shape, findRoute(shape)).build(host, e, body);
+    RowSpace(shape, findRoute(shape)).build(entry, e, body);
   else
-    buildMap(host, e, shape, findRoute(shape), body);
+    buildMap(entry, e, shape, findRoute(shape), body);
 }
 
 void KernelBuilder::build() {
   Operation *root = group.getRoot(), *dominant = group.getDominant();
-  host.getBuilder().setLoc(dominant->getLoc());
+  entry.getBuilder().setLoc(dominant->getLoc());
   if (auto append = llvm::dyn_cast<nn::AppendOp>(root))
     return build(append); // Its result lies in the caches.
   for (auto [i, result] : llvm::enumerate(root->getResults())) {
     mlir::Type element = nn::getElement(result);
-    if (element.isFloat() && !group.isReturned)
-      element = group.feedsOnlyProducts[i] ? host.getOperandType()
-                                           : getScalarType(element);
-    buffers.push_back(host.allocate(product(getShape(result)), element));
+    bool isInternal = element.isFloat() && !group.isReturned;
+    buffers.push_back(
+        entry.allocate(product(getShape(result)),
+                       isInternal ? getScalarType(element) : element,
+                       isInternal && group.feedsOnlyProducts[i]));
   }
   if (auto scatter = llvm::dyn_cast<ScatterAddOp>(root))
     copyBase(scatter.getBase());
@@ -139,5 +140,5 @@ void KernelBuilder::build() {
               RouteOp>([&](auto op) { build(op); })
         .Default([&](Operation *op) { buildElementwise(op); });
   for (auto [result, buffer] : llvm::zip(root->getResults(), buffers))
-    host.setBuffer(result, buffer);
+    entry.setBuffer(result, buffer);
 }

@@ -11,14 +11,14 @@ namespace mod::kernel {
 
 class KernelBuilder {
 public:
-  KernelBuilder(Host &host, const Group &group, TileMaps &tileMaps)
-      : host(host), group(group), tileMaps(tileMaps), e(host) {}
+  KernelBuilder(EntryBuilder &entry, const Group &group, TileMaps &tileMaps)
+      : entry(entry), group(group), tileMaps(tileMaps), e(entry) {}
   /// Appends the kernel that stores the results of the group, with any that it
-  /// needs first, and gives the host their buffers.
+  /// needs first, and gives the entry their buffers.
   void build();
 
 private:
-  using Scalars = Elements::Scalars;
+  using Scalars = RegionBuilder::Scalars;
 
   // KernelBuilder.cpp
   void build(nn::PutOp op);
@@ -44,7 +44,7 @@ private:
   void buildColumnSum(nn::ReduceOp op);
   void accumulate(nn::PutOp op);
 
-  // Steps.cpp
+  // Caches.cpp
   void build(nn::AppendOp op);
   void buildStep(nn::CachedAttentionOp op);
 
@@ -64,10 +64,10 @@ private:
   /// Defines a region that stores the elements of a result of the root.
   void defineStore(mlir::Region &region, unsigned result);
 
-  Host &host;
+  EntryBuilder &entry;
   const Group &group;
   TileMaps &tileMaps;
-  Elements e;
+  RegionBuilder e;
   SmallVector<mlir::Value> buffers;
 };
 

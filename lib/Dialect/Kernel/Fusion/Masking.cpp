@@ -13,10 +13,10 @@ using namespace mod;
 using namespace mod::kernel;
 using mlir::Value;
 using nn::getDim;
-using Scalars = Elements::Scalars;
+using Scalars = RegionBuilder::Scalars;
 
-Val kernel::getAddend(Elements &e, ArrayRef<Value> masks, ArrayRef<Dim> index,
-                      mlir::Builder &b) {
+Val kernel::getAddend(RegionBuilder &e, ArrayRef<Value> masks,
+                      ArrayRef<Dim> index, mlir::Builder &b) {
   Val sum, visible = e.constant(b.getI1Type(), 1);
   for (Value mask : masks) {
     Val term = e.atBroadcast(mask, index);
@@ -29,9 +29,9 @@ Val kernel::getAddend(Elements &e, ArrayRef<Value> masks, ArrayRef<Dim> index,
 }
 
 /// How much of an axis of `size` a sequence uses. `lengths` may be null.
-static Val getLength(Host &host, Elements &e, const Dim &size, const Dim &batch,
-                     Value lengths = {}) {
-  if (RouteOp route = host.findRouteAtEnd(size))
+static Val getLength(EntryBuilder &entry, RegionBuilder &e, const Dim &size,
+                     const Dim &batch, Value lengths = {}) {
+  if (RouteOp route = entry.findRouteAtEnd(size))
     return e.compute(size - route.getSlots()) + e.at(route.getCounts(), batch);
   return lengths ? e.at(lengths, batch) : e.compute(size);
 }
@@ -42,16 +42,16 @@ static Shape getTileCounts(ArrayRef<Dim> extents) {
 }
 
 /// Appends the kernel that maps `masks` over batches, queries and keys.
-static Value buildTileMap(Host &host, ArrayRef<Value> masks,
+static Value buildTileMap(EntryBuilder &entry, ArrayRef<Value> masks,
                           ArrayRef<Dim> extents, Value lengths) {
-  mlir::Builder &b = host.getBuilder();
+  mlir::Builder &b = entry.getBuilder();
   Shape tiles = getTileCounts(extents);
-  Value map = host.allocate(product(tiles), b.getI32Type());
-  Elements e(host);
-  RowSpace(tiles, {}).build(host, e, [&](Index tile) {
+  Value map = entry.allocate(product(tiles), b.getI32Type());
+  RegionBuilder e(entry);
+  RowSpace(tiles, {}).build(entry, e, [&](Index tile) {
     auto sumOver = [&](int axis, function_ref<Val(Dim)> body) {
       Dim first = tile[axis] * attentionTile;
-      Val left = getLength(host, e, extents[axis], tile[0],
+      Val left = getLength(entry, e, extents[axis], tile[0],
                            axis == 2 ? lengths : Value()) -
                  e.compute(first);
       return e.reduce(
@@ -76,13 +76,14 @@ static Value buildTileMap(Host &host, ArrayRef<Value> masks,
   return map;
 }
 
-void Masking::define(Host &host, Elements &e, TileMaps &tileMaps) const {
-  mlir::ImplicitLocOpBuilder &b = host.getBuilder();
+void Masking::define(EntryBuilder &entry, RegionBuilder &e,
+                     TileMaps &tileMaps) const {
+  mlir::ImplicitLocOpBuilder &b = entry.getBuilder();
   mlir::Operation *kernel = limit.getParentOp();
   Shape extents = {getDim(query, 0), getDim(query, 1), getDim(key, 1)};
   e.define(limit, extents[0], [&](Index i) -> Scalars {
-    return {getLength(host, e, extents[1], i[0]),
-            getLength(host, e, extents[2], i[0], lengths)};
+    return {getLength(entry, e, extents[1], i[0]),
+            getLength(entry, e, extents[2], i[0], lengths)};
   });
   e.define(mask, {extents[0], getDim(query, 2), extents[1], extents[2]},
            [&](Index i) -> Scalars { return {getAddend(e, masks, i, b)}; });
@@ -97,14 +98,14 @@ void Masking::define(Host &host, Elements &e, TileMaps &tileMaps) const {
     name += toText(term.getAsOpaquePointer());
   }
   varying.erase(varying.begin() + 1);
-  if (lengths || host.findRoute(varying[1]) || host.findRouteIn(varying[2]))
+  if (lengths || entry.findRoute(varying[1]) || entry.findRouteIn(varying[2]))
     varying[0] = extents[0];
   Value &map = tileMaps[name];
   if (!map && !shared.empty()) {
     mlir::OpBuilder::InsertionGuard restore(b);
     b.setInsertionPoint(kernel);
     b.setLoc(mlir::NameLoc::get(b.getStringAttr("tile map")));
-    map = buildTileMap(host, shared, varying, lengths);
+    map = buildTileMap(entry, shared, varying, lengths);
     b.setLoc(kernel->getLoc());
   }
   e.define(tile, getTileCounts(extents), [&](Index index) -> Scalars {

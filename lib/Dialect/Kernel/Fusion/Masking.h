@@ -3,7 +3,7 @@
 #ifndef MOD_LIB_DIALECT_KERNEL_FUSION_MASKING_H
 #define MOD_LIB_DIALECT_KERNEL_FUSION_MASKING_H
 
-#include "Elements.h"
+#include "RegionBuilder.h"
 
 namespace mod::kernel {
 
@@ -11,8 +11,8 @@ namespace mod::kernel {
 using TileMaps = llvm::StringMap<mlir::Value>;
 
 /// The sum of `masks` at (batch, head, query, key), or -inf if any hides it.
-Val getAddend(Elements &e, ArrayRef<mlir::Value> masks, ArrayRef<Dim> index,
-              mlir::Builder &b);
+Val getAddend(RegionBuilder &e, ArrayRef<mlir::Value> masks,
+              ArrayRef<Dim> index, mlir::Builder &b);
 
 /// The masks of an attention, and the regions of its kernel that they decide.
 struct Masking {
@@ -22,7 +22,7 @@ struct Masking {
   mlir::Region &limit, &tile, &mask;
 
   /// Also puts the kernel of the tile map ahead, if there is none yet.
-  void define(Host &host, Elements &e, TileMaps &tileMaps) const;
+  void define(EntryBuilder &entry, RegionBuilder &e, TileMaps &tileMaps) const;
 };
 
 } // namespace mod::kernel

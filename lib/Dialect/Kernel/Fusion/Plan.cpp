@@ -29,13 +29,45 @@ Value kernel::skipReshapes(Value value) {
   return reshape ? skipReshapes(reshape.getInput()) : value;
 }
 
-/// How many operands of `op`, from the first on, go to tiles of products.
-static unsigned countFactors(Operation *op) {
-  if (llvm::isa<MatMulOp>(op))
-    return kernel::isDotProduct(op) ? 0 : 2;
-  return llvm::isa<AttentionOp, AttentionForwardOp, CachedAttentionOp>(op) ? 3
-         : llvm::isa<AttentionBackwardOp>(op)                              ? 4
-                                                                           : 0;
+/// Whether `use` goes to tiles of products.
+static bool isFactor(mlir::OpOperand &use) {
+  auto isAmong = [&](auto &...operands) {
+    return ((&use == &operands) || ...);
+  };
+  return llvm::TypeSwitch<Operation *, bool>(use.getOwner())
+      .Case([](MatMulOp op) { return !kernel::isDotProduct(op); })
+      .Case<AttentionOp, AttentionForwardOp, CachedAttentionOp>([&](auto op) {
+        return isAmong(op.getQueryMutable(), op.getKeyMutable(),
+                       op.getValueMutable());
+      })
+      .Case([&](AttentionBackwardOp op) {
+        return isAmong(op.getQueryMutable(), op.getKeyMutable(),
+                       op.getValueMutable(), op.getGradientMutable());
+      })
+      .Default(false);
+}
+
+/// Whether `use` says which tokens count, and by how much, as a mask does.
+/// Nothing for an op without such operands.
+static std::optional<bool> isMask(mlir::OpOperand &use) {
+  return llvm::TypeSwitch<Operation *, std::optional<bool>>(use.getOwner())
+      .Case<AttentionOp, AttentionForwardOp, CachedAttentionOp>(
+          [&](auto) { return !isFactor(use); })
+      .Case([&](AttentionBackwardOp op) {
+        return !isFactor(use) && &use != &op.getLogSumsMutable() &&
+               &use != &op.getDeltasMutable();
+      })
+      .Case([&](RouteOp op) { return &use != &op.getScoresMutable(); })
+      .Default(std::nullopt);
+}
+
+/// Whether `use` is what an op picks elements from, rather than its indices.
+static bool isPickedFrom(mlir::OpOperand &use) {
+  return llvm::TypeSwitch<Operation *, bool>(use.getOwner())
+      .Case<TakeOp, TakeAlongOp, TakeRowsOp>(
+          [&](auto op) { return &use == &op.getInputMutable(); })
+      .Case([&](GatherOp op) { return &use == &op.getSourceMutable(); })
+      .Default(false);
 }
 
 static bool isReduction(Operation *op) {
@@ -44,7 +76,8 @@ static bool isReduction(Operation *op) {
 }
 
 static bool takesEpilogue(Operation *op) {
-  return (countFactors(op) && op->getNumResults() == 1) ||
+  return (llvm::any_of(op->getOpOperands(), isFactor) &&
+          op->getNumResults() == 1) ||
          llvm::isa<NormOp, NormBackwardOp, SoftmaxOp>(op);
 }
 
@@ -147,7 +180,6 @@ static bool repeatsRows(Value operand, Shape shape) {
 /// What `use` asks of its operand, given the demand on its op's result.
 static Demand getOperandDemand(mlir::OpOperand &use, Demand demand) {
   Operation *op = use.getOwner();
-  unsigned number = use.getOperandNumber();
   Shape shape = getShape(op->getResult(0));
   if (llvm::isa<MapOp, BroadcastOp>(op) &&
       product(getShape(use.get())) != product(shape)) {
@@ -157,19 +189,13 @@ static Demand getOperandDemand(mlir::OpOperand &use, Demand demand) {
   demand.isDirect &= llvm::isa<MapOp>(op) || isView(op);
   demand.isRepeated |=
       llvm::isa<NormOp, NormBackwardOp, SoftmaxOp, CumSumOp, ArgSortOp>(op) ||
-      (llvm::isa<TakeOp>(op) && number == 0);
+      (llvm::isa<TakeOp>(op) && isPickedFrom(use));
   demand.concats += llvm::isa<ConcatOp>(op);
-  bool movesData =
-      isView(op) || getMap(op->getResult(0), Fn::Cast) ||
-      llvm::isa<ConcatOp>(op) ||
-      (llvm::isa<TakeOp, TakeAlongOp, TakeRowsOp, GatherOp>(op) && number == 0);
+  bool movesData = isView(op) || getMap(op->getResult(0), Fn::Cast) ||
+                   llvm::isa<ConcatOp>(op) || isPickedFrom(use);
   if (!movesData)
-    demand.anyProduct = demand.allProducts = number < countFactors(op);
-  if (llvm::isa<AttentionBackwardOp>(op))
-    demand.allMasks = number >= 6;
-  if (llvm::isa<AttentionOp, AttentionForwardOp, CachedAttentionOp, RouteOp>(
-          op))
-    demand.allMasks = number >= (llvm::isa<RouteOp>(op) ? 1 : 3);
+    demand.anyProduct = demand.allProducts = isFactor(use);
+  demand.allMasks = isMask(use).value_or(demand.allMasks);
   return demand;
 }
 

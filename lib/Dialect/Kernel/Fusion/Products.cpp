@@ -14,10 +14,10 @@ using nn::getShape;
 //===----------------------------------------------------------------------===//
 
 /// Whether `matrix` is a view of memory in which its columns are contiguous.
-static bool isTransposed(Host &host, Value matrix) {
+static bool isTransposed(EntryBuilder &entry, Value matrix) {
   Index index = getGeneralIndex(getShape(matrix));
   Dim row = index.end()[-2];
-  while (!host.findBuffer(matrix)) {
+  while (!entry.findBuffer(matrix)) {
     mlir::Operation *op = matrix.getDefiningOp();
     if (nn::isView(op))
       index = nn::getSourceIndex(op, index);
@@ -30,11 +30,11 @@ static bool isTransposed(Host &host, Value matrix) {
 }
 
 void KernelBuilder::buildOuter(nn::MatMulOp op) {
-  RowSpace space = RowSpace::along(host, op, getDim(op.getRhs(), 0));
+  RowSpace space = RowSpace::along(entry, op, getDim(op.getRhs(), 0));
   Dim height = getDim(op, 0), columns = getDim(op, 1);
-  auto sizes = host.getSizes({space.batches, space.rows, height, columns});
-  auto kernel = OuterOp::create(host.getBuilder(), sizes[0], sizes[1], sizes[2],
-                                sizes[3]);
+  auto sizes = entry.getSizes({space.batches, space.rows, height, columns});
+  auto kernel = OuterOp::create(entry.getBuilder(), sizes[0], sizes[1],
+                                sizes[2], sizes[3]);
   space.defineLimit(e, kernel.getLimit());
   e.define(kernel.getLhs(), {space.batches, space.rows, height},
            [&](Index i) -> Scalars {
@@ -50,24 +50,20 @@ void KernelBuilder::buildOuter(nn::MatMulOp op) {
 void KernelBuilder::build(nn::MatMulOp op) {
   Shape shape = getShape(op.getResult());
   Dim columns = shape.pop_back_val(), depth = getDim(op.getLhs(), -1);
-  Value packed = host.findPacked(op.getRhs());
+  Value packed = entry.findPacked(op.getRhs());
   if (!packed && nn::getRank(op) == 2 &&
-      (op.getLhs().getDefiningOp<nn::TransposeOp>() || host.findRouteIn(depth)))
+      (op.getLhs().getDefiningOp<nn::TransposeOp>() ||
+       entry.findRouteIn(depth)))
     return buildOuter(op);
   bool isShared = product(getShape(op.getRhs())) == depth * columns;
   RowSpace space = isShared
                        ? RowSpace(shape, findRoute(shape))
                        : RowSpace(shape, findRoute(shape), shape.size() - 1);
-  auto sizes = host.getSizes({space.batches, space.rows, columns, depth});
-  auto kernel = MatMulOp::create(host.getBuilder(), sizes[0], sizes[1],
+  auto sizes = entry.getSizes({space.batches, space.rows, columns, depth});
+  auto kernel = MatMulOp::create(entry.getBuilder(), sizes[0], sizes[1],
                                  sizes[2], sizes[3], packed, isShared,
-                                 !packed && isTransposed(host, op.getRhs()),
-                                 packed && host.isStep());
-  if (PackOp pack = packed ? packed.getDefiningOp<PackOp>() : nullptr;
-      pack && pack.getBits()) {
-    kernel.setBits(pack.getBits());
-    kernel.setGroup(pack.getPanel()[0]);
-  }
+                                 !packed && isTransposed(entry, op.getRhs()),
+                                 packed && entry.isStep(), FormatAttr());
   auto getIndex = [&](ArrayRef<Dim> i) {
     Index index = space.getIndex(i[0], i[1]);
     index.push_back(i[2]);
@@ -119,9 +115,9 @@ void KernelBuilder::defineStore(mlir::Region &region, unsigned result) {
 template <typename Kernel, typename Op>
 Kernel KernelBuilder::beginAttention(Op op) {
   Shape q = getShape(op.getQuery()), v = getShape(op.getValue());
-  auto sizes = host.getSizes({q[0], q[1], v[1]});
+  auto sizes = entry.getSizes({q[0], q[1], v[1]});
   auto fixed = [](const Dim &size) { return size.getConstant().value_or(0); };
-  auto kernel = Kernel::create(host.getBuilder(), sizes[0], sizes[1], sizes[2],
+  auto kernel = Kernel::create(entry.getBuilder(), sizes[0], sizes[1], sizes[2],
                                fixed(q[2]), fixed(v[2]), fixed(q[3]),
                                fixed(v[3]), op.getScale(), op.getSoftcapAttr());
   Value lengths;
@@ -129,7 +125,7 @@ Kernel KernelBuilder::beginAttention(Op op) {
     lengths = op.getLengths();
   Masking{op.getQuery(),     op.getKey(),      lengths,         op.getMasks(),
           kernel.getLimit(), kernel.getTile(), kernel.getMask()}
-      .define(host, e, tileMaps);
+      .define(entry, e, tileMaps);
   defineLoad(kernel.getQuery(), op.getQuery());
   defineLoad(kernel.getKey(), op.getKey());
   defineLoad(kernel.getValue(), op.getValue());
@@ -147,7 +143,7 @@ void KernelBuilder::build(nn::AttentionOp op) {
 }
 
 void KernelBuilder::build(nn::CachedAttentionOp op) {
-  if (host.isStep())
+  if (entry.isStep())
     return buildStep(op);
   defineEpilogue(beginAttention<AttentionOp>(op).getEpilogue());
 }

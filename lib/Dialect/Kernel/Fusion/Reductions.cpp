@@ -1,4 +1,4 @@
-//===- Reductions.cpp - Kernels that combine the elements along an axis ---===//
+//===- Reductions.cpp - Kernels that combine the e along an axis ----------===//
 
 #include "KernelBuilder.h"
 
@@ -19,7 +19,7 @@ namespace {
 class Normalized {
 public:
   template <typename Op>
-  Normalized(Elements &e, Op op, const Index &row)
+  Normalized(RegionBuilder &e, Op op, const Index &row)
       : e(e), input(op.getInput()), row(row) {
     Dim width = getDim(input, -1);
     if (op.getKind() == nn::Norm::Layer)
@@ -43,7 +43,7 @@ private:
     return mean ? x - mean : x;
   }
 
-  Elements &e;
+  RegionBuilder &e;
   Value input;
   Index row;
 };
@@ -51,7 +51,7 @@ private:
 
 void KernelBuilder::build(nn::NormOp op) {
   int64_t axis = nn::getRank(op) - 1;
-  getRowsAlong(op, axis).build(host, e, [&](const Index &row) {
+  getRowsAlong(op, axis).build(entry, e, [&](const Index &row) {
     Normalized x(e, op, row);
     e.sweep(getDim(op, axis), [&](const Dim &i) {
       Val y = x[i];
@@ -65,7 +65,7 @@ void KernelBuilder::build(nn::NormOp op) {
 void KernelBuilder::build(nn::NormBackwardOp op) {
   int64_t axis = nn::getRank(op) - 1;
   Dim width = getDim(op, axis);
-  getRowsAlong(op, axis).build(host, e, [&](const Index &row) {
+  getRowsAlong(op, axis).build(entry, e, [&](const Index &row) {
     Normalized x(e, op, row);
     auto gradient = [&](const Dim &i) {
       return e.at(op.getGradient(), withAxis(row, axis, i));
@@ -86,7 +86,7 @@ void KernelBuilder::build(nn::NormBackwardOp op) {
 void KernelBuilder::build(nn::SoftmaxOp op) {
   int64_t axis = op.getAxis();
   Dim width = getDim(op, axis);
-  getRowsAlong(op, axis).build(host, e, [&](Index row) {
+  getRowsAlong(op, axis).build(entry, e, [&](Index row) {
     auto input = [&](const Dim &i) {
       return e.at(op.getInput(), withAxis(row, axis, i));
     };
@@ -106,7 +106,7 @@ void KernelBuilder::build(nn::ArgSortOp op) {
   Shape shape = getShape(op.getResult());
   int64_t axis = op.getAxis();
   RowSpace(shape, findRoute(withAxis(shape, axis, 1)))
-      .build(host, e, [&](Index index) {
+      .build(entry, e, [&](Index index) {
         auto key = [&](const Dim &i) {
           Val x = e.at(op.getInput(), withAxis(index, axis, i));
           return x.isFloat() ? select(equal(x, x), x, -HUGE_VAL) : x;
@@ -138,13 +138,13 @@ static Dim getBand(const Dim &columns, int64_t widest) {
 /// One kernel sums runs of rows, and a second sums those.
 void KernelBuilder::buildColumnSum(nn::ReduceOp op) {
   constexpr int64_t run = 32;
-  RowSpace space = RowSpace::along(host, op, getDim(op.getInput(), 0));
+  RowSpace space = RowSpace::along(entry, op, getDim(op.getInput(), 0));
   Dim columns = getDim(op, 1), band = getBand(columns, 256);
   Dim runs = ceilDiv(space.rows, run), count = space.batches * runs;
   Value sums =
-      host.allocate(count * columns, getScalarType(nn::getElement(op)));
+      entry.allocate(count * columns, getScalarType(nn::getElement(op)));
   RowSpace({space.batches, runs, floorDiv(columns, band)}, {})
-      .build(host, e, [&](Index i) {
+      .build(entry, e, [&](Index i) {
         Val left = space.getLimit(e, i[0]) - e.compute(i[1] * run);
         Val length = minimum(maximum(left, 0), run);
         e.sweep(band, [&](const Dim &j) {
@@ -157,8 +157,8 @@ void KernelBuilder::buildColumnSum(nn::ReduceOp op) {
         });
       });
 
-  Elements total(host);
-  RowSpace(floorDiv(columns, band), {}).build(host, total, [&](Index i) {
+  RegionBuilder total(entry);
+  RowSpace(floorDiv(columns, band), {}).build(entry, total, [&](Index i) {
     total.sweep(band, [&](const Dim &j) {
       Dim column = i[0] * band + j;
       Val sum = total.reduce(Reduction::Sum, count, [&](const Dim &k) {
@@ -173,23 +173,24 @@ void KernelBuilder::buildColumnSum(nn::ReduceOp op) {
 void KernelBuilder::accumulate(nn::PutOp op) {
   constexpr int64_t owners = 64;
   Shape shape = getShape(op.getResult());
-  RowSpace space = RowSpace::along(host, op, getDim(op.getUpdates(), 0));
+  RowSpace space = RowSpace::along(entry, op, getDim(op.getUpdates(), 0));
   Dim band = getBand(shape[1], 128);
-  RowSpace({floorDiv(shape[1], band), owners}, {}).build(host, e, [&](Index i) {
-    e.loop(e.compute(space.batches), space.batches, [&](const Dim &batch) {
-      e.loop(space.getLimit(e, batch), space.rows, [&](const Dim &row) {
-        Dim source = batch * space.rows + row;
-        Dim target = e.getIndex(op, source, shape[0]);
-        Val isOwn = equal(e.compute(target) % owners, e.compute(i[1]));
-        e.loop(select(isOwn, e.compute(1), 0), 1, [&](const Dim &) {
-          e.sweep(band, [&](const Dim &j) {
-            Dim column = i[0] * band + j,
-                at = linearize({target, column}, shape);
-            Val update = e.at(op.getUpdates(), {source, column});
-            e.store(e.load(buffers[0], at) + update, buffers[0], at);
+  RowSpace({floorDiv(shape[1], band), owners}, {})
+      .build(entry, e, [&](Index i) {
+        e.loop(e.compute(space.batches), space.batches, [&](const Dim &batch) {
+          e.loop(space.getLimit(e, batch), space.rows, [&](const Dim &row) {
+            Dim source = batch * space.rows + row;
+            Dim target = e.getIndex(op, source, shape[0]);
+            Val isOwn = equal(e.compute(target) % owners, e.compute(i[1]));
+            e.loop(select(isOwn, e.compute(1), 0), 1, [&](const Dim &) {
+              e.sweep(band, [&](const Dim &j) {
+                Dim column = i[0] * band + j,
+                    at = linearize({target, column}, shape);
+                Val update = e.at(op.getUpdates(), {source, column});
+                e.store(e.load(buffers[0], at) + update, buffers[0], at);
+              });
+            });
           });
         });
       });
-    });
-  });
 }

@@ -6,7 +6,7 @@ using namespace mod;
 using namespace mod::kernel;
 using mlir::Value;
 using nn::getShape;
-using Scalars = Elements::Scalars;
+using Scalars = RegionBuilder::Scalars;
 
 RowSpace::RowSpace(ArrayRef<Dim> shape, RouteOp route)
     : RowSpace(shape, route, route ? 1 : 0) {}
@@ -22,68 +22,67 @@ Index RowSpace::getIndex(const Dim &batch, const Dim &row) const {
   return index;
 }
 
-RowSpace RowSpace::along(const Host &host, mlir::Operation *op,
+RowSpace RowSpace::along(const EntryBuilder &entry, mlir::Operation *op,
                          const Dim &extent) {
-  RouteOp route = host.findRouteIn(extent);
+  RouteOp route = entry.findRouteIn(extent);
   if (!route)
     return {extent, route};
   Shape shape = getShape(route.getRows());
   std::optional<Dim> others = extent.divideExactly(product(shape));
-  require(others && !host.findRouteIn(*others), nn::describe(op),
+  require(others && !entry.findRouteIn(*others), nn::describe(op),
           " sums over the slots of a route, but not sequence by sequence");
   shape.push_back(*others);
   return {shape, route};
 }
 
-Val RowSpace::getLimit(Elements &elements, const Dim &batch) const {
+Val RowSpace::getLimit(RegionBuilder &e, const Dim &batch) const {
   if (!route)
-    return elements.compute(rows);
+    return e.compute(rows);
   Index first = getIndex(batch, 0);
-  Val count = elements.at(route->getResult(1), first[0]) +
-              elements.compute(shape[1] - nn::getDim(route->getResult(0), 1));
+  Val count = e.at(route->getResult(1), first[0]) +
+              e.compute(shape[1] - nn::getDim(route->getResult(0), 1));
   if (batchAxes == 1)
-    return count * elements.compute(floorDiv(rows, shape[1]));
-  Val isUsed = elements.compute(first[1]) < count;
-  return select(isUsed, elements.compute(rows), 0);
+    return count * e.compute(floorDiv(rows, shape[1]));
+  Val isUsed = e.compute(first[1]) < count;
+  return select(isUsed, e.compute(rows), 0);
 }
 
-void RowSpace::defineLimit(Elements &elements, mlir::Region &region) const {
-  elements.define(region, batches, [&](Index batch) -> Scalars {
-    return {getLimit(elements, batch[0])};
-  });
+void RowSpace::defineLimit(RegionBuilder &e, mlir::Region &region) const {
+  e.define(region, batches,
+           [&](Index batch) -> Scalars { return {getLimit(e, batch[0])}; });
 }
 
-RowsOp RowSpace::build(Host &host, Elements &elements,
+RowsOp RowSpace::build(EntryBuilder &entry, RegionBuilder &e,
                        function_ref<void(Index)> body) const {
-  Value batchCount = host.getSize(batches);
-  auto op = RowsOp::create(host.getBuilder(), batchCount, host.getSize(rows));
-  defineLimit(elements, op.getLimit());
-  elements.define(op.getBody(), {batches, rows}, [&](Index i) {
+  Value batchCount = entry.getSize(batches);
+  auto op = RowsOp::create(entry.getBuilder(), batchCount, entry.getSize(rows));
+  defineLimit(e, op.getLimit());
+  e.define(op.getBody(), {batches, rows}, [&](Index i) {
     body(getIndex(i[0], i[1]));
     return Scalars();
   });
   return op;
 }
 
-RowsOp kernel::buildMap(Host &host, Elements &elements, Shape shape,
+RowsOp kernel::buildMap(EntryBuilder &entry, RegionBuilder &e, Shape shape,
                         RouteOp route, function_ref<void(Index)> body) {
   int64_t axis = int64_t(shape.size()) - 1;
   while (axis >= 0 && shape[axis] == 1)
     --axis;
   if (axis < (route ? 2 : 0))
-    return RowSpace(shape, route).build(host, elements, body);
+    return RowSpace(shape, route).build(entry, e, body);
   return RowSpace(withAxis(shape, axis, 1), route)
-      .build(host, elements, [&](Index row) {
-        elements.sweep(shape[axis],
-                       [&](const Dim &i) { body(withAxis(row, axis, i)); });
+      .build(entry, e, [&](Index row) {
+        e.sweep(shape[axis],
+                [&](const Dim &i) { body(withAxis(row, axis, i)); });
       });
 }
 
-RowsOp kernel::buildCopy(Host &host, Value tensor, Value buffer,
+RowsOp kernel::buildCopy(EntryBuilder &entry, Value tensor, Value buffer,
                          RouteOp route) {
-  Elements elements(host);
+  RegionBuilder e(entry);
   Shape shape = getShape(tensor);
-  return buildMap(host, elements, shape, route, [&](Index index) {
-    elements.store(elements.at(tensor, index), buffer, linearize(index, shape));
+  return buildMap(entry, e, shape, route, [&](Index index) {
+    e.store(e.at(tensor, index), buffer, linearize(index, shape));
   });
 }

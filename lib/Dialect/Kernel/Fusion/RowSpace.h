@@ -3,7 +3,7 @@
 #ifndef MOD_LIB_DIALECT_KERNEL_FUSION_ROWSPACE_H
 #define MOD_LIB_DIALECT_KERNEL_FUSION_ROWSPACE_H
 
-#include "Elements.h"
+#include "RegionBuilder.h"
 
 namespace mod::kernel {
 
@@ -16,15 +16,15 @@ struct RowSpace {
   RowSpace(ArrayRef<Dim> shape, RouteOp route, size_t batchAxes);
   /// The positions along an axis that `op` sums over. One that has a route's K
   /// in its `extent` must merge B x K x others.
-  static RowSpace along(const Host &host, mlir::Operation *op,
+  static RowSpace along(const EntryBuilder &entry, mlir::Operation *op,
                         const Dim &extent);
 
   Index getIndex(const Dim &batch, const Dim &row) const;
   /// How many rows of `batch` are in use.
-  Val getLimit(Elements &elements, const Dim &batch) const;
-  void defineLimit(Elements &elements, mlir::Region &region) const;
+  Val getLimit(RegionBuilder &e, const Dim &batch) const;
+  void defineLimit(RegionBuilder &e, mlir::Region &region) const;
   /// Appends a kernel that runs `body` on each row's index.
-  RowsOp build(Host &host, Elements &elements,
+  RowsOp build(EntryBuilder &entry, RegionBuilder &e,
                function_ref<void(Index)> body) const;
 
   Shape shape;
@@ -34,11 +34,11 @@ struct RowSpace {
 };
 
 /// Appends a kernel that runs `body` on every index of `shape`.
-RowsOp buildMap(Host &host, Elements &elements, Shape shape, RouteOp route,
-                function_ref<void(Index)> body);
+RowsOp buildMap(EntryBuilder &entry, RegionBuilder &e, Shape shape,
+                RouteOp route, function_ref<void(Index)> body);
 /// Appends a kernel that writes `tensor` to `buffer`, but for the unused slots
 /// of `route`.
-RowsOp buildCopy(Host &host, mlir::Value tensor, mlir::Value buffer,
+RowsOp buildCopy(EntryBuilder &entry, mlir::Value tensor, mlir::Value buffer,
                  RouteOp route = {});
 
 } // namespace mod::kernel

@@ -1,7 +1,6 @@
 //===- ElideCopies.cpp - Scattering in place ------------------------------===//
 
 #include "mod/Dialect/Kernel/Passes.h"
-#include "mod/Dialect/NN/Model.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_ELIDECOPIESPASS
@@ -56,6 +55,8 @@ static void elide(RowsOp copy) {
 namespace {
 struct ElideCopies final : kernel::impl::ElideCopiesPassBase<ElideCopies> {
   void runOnOperation() override {
+    if (!nn::getEntry(getOperation()))
+      return markAllAnalysesPreserved();
     for (RowsOp rows : llvm::to_vector(getOperation().getOps<RowsOp>()))
       if (rows.getCopy())
         elide(rows);

@@ -2,7 +2,6 @@
 
 #include "mlir/IR/SymbolTable.h"
 #include "mod/Dialect/Kernel/Passes.h"
-#include "mod/Dialect/NN/Model.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_OUTLINEPASS
@@ -52,8 +51,8 @@ struct Outline final : kernel::impl::OutlinePassBase<Outline> {
   void runOnOperation() override {
     mlir::SymbolTable symbols(getOperation());
     SmallVector<FuncOp> distinct;
-    for (FuncOp model : llvm::to_vector(getOperation().getOps<FuncOp>())) {
-      for (Operation &op : llvm::make_early_inc_range(model.getOps())) {
+    for (FuncOp entry : nn::getEntries(getOperation())) {
+      for (Operation &op : llvm::make_early_inc_range(entry.getOps())) {
         if (!isKernel(&op))
           continue;
         mlir::OpBuilder builder(&op);
@@ -74,11 +73,13 @@ struct Outline final : kernel::impl::OutlinePassBase<Outline> {
         } else {
           function.erase();
         }
-        mlir::func::CallOp::create(builder, op.getLoc(), *twin, arguments);
+        auto launch =
+            mlir::func::CallOp::create(builder, op.getLoc(), *twin, arguments);
+        if (auto node = op.getLoc()->findInstanceOf<mlir::NameLoc>())
+          launch->setAttr(labelAttr, node.getName());
         op.erase();
       }
-      if (!model.isExternal())
-        nn::removeDeadOps(model);
+      nn::removeDeadOps(entry);
     }
   }
 };

@@ -1,7 +1,6 @@
 //===- PlanMemory.cpp - Placing buffers in one workspace ------------------===//
 
 #include "mod/Dialect/Kernel/Passes.h"
-#include "mod/Dialect/NN/Model.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_PLANMEMORYPASS
@@ -79,10 +78,10 @@ static SmallVector<Buffer> findBuffers(mlir::Block &body) {
 namespace {
 struct PlanMemory final : kernel::impl::PlanMemoryPassBase<PlanMemory> {
   void runOnOperation() override {
-    mlir::func::FuncOp model = getOperation();
-    if (!model.isPublic())
-      return;
-    SmallVector<Buffer> buffers = findBuffers(model.front());
+    mlir::func::FuncOp entry = getOperation();
+    if (!nn::getEntry(entry) || entry.isExternal())
+      return markAllAnalysesPreserved();
+    SmallVector<Buffer> buffers = findBuffers(entry.front());
     SmallVector<Slot> slots;
     for (const Buffer &buffer : buffers) {
       Slot *slot = llvm::find_if(
@@ -97,7 +96,7 @@ struct PlanMemory final : kernel::impl::PlanMemoryPassBase<PlanMemory> {
             .setOffsetAttr(nn::DimsAttr::get(&getContext(), {offset}));
       offset = offset + slot.getSize();
     }
-    model->setAttr(workspaceAttr, nn::DimsAttr::get(&getContext(), {offset}));
+    entry->setAttr(workspaceAttr, nn::DimsAttr::get(&getContext(), {offset}));
   }
 };
 } // namespace

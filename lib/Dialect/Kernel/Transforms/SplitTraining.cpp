@@ -1,7 +1,6 @@
 //===- SplitTraining.cpp - The entries of a library that trains -----------===//
 
 #include "mod/Dialect/Kernel/Passes.h"
-#include "mod/Dialect/NN/Model.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_SPLITTRAININGPASS
@@ -14,6 +13,7 @@ using mlir::BlockArgument;
 using mlir::Operation;
 using mlir::Value;
 using mlir::func::FuncOp;
+using nn::EntryKind;
 
 /// Each stage costs a caller some time, and Python most.
 static constexpr int64_t mostStages = 32;
@@ -37,7 +37,8 @@ private:
   size_t putForwardFirst();
   SmallVector<size_t> findStageEnds(size_t begin, int64_t stageBytes);
   /// Adds a function of the kernels in [begin, end).
-  void addEntry(StringRef name, size_t begin, size_t end, bool saves);
+  void addEntry(StringRef name, EntryKind kind, size_t begin, size_t end,
+                bool saves);
 
   FuncOp model;
   SmallVector<Operation *> kernels;
@@ -119,11 +120,13 @@ SmallVector<size_t> Splitter::findStageEnds(size_t begin, int64_t stageBytes) {
   return ends;
 }
 
-void Splitter::addEntry(StringRef name, size_t begin, size_t end, bool saves) {
+void Splitter::addEntry(StringRef name, EntryKind kind, size_t begin,
+                        size_t end, bool saves) {
   mlir::OpBuilder builder(model);
   auto entry = FuncOp::create(builder, model.getLoc(), name,
                               builder.getFunctionType({}, {}));
   entry->setDiscardableAttrs(model->getDiscardableAttrDictionary());
+  nn::setEntry(entry, kind);
   builder.setInsertionPointToEnd(entry.addEntryBlock());
   llvm::SetVector<Value> used;
   for (Operation *kernel : ArrayRef(kernels).slice(begin, end - begin))
@@ -174,7 +177,7 @@ void Splitter::addEntry(StringRef name, size_t begin, size_t end, bool saves) {
 void Splitter::split(int64_t stageBytes) {
   size_t forward = putForwardFirst();
   require(forward < kernels.size(),
-          "the model has no gradients; use --mod-grad first");
+          "expected the kernels of a backward pass; run --kernel-fuse first");
   for (auto [position, kernel] : llvm::enumerate(kernels))
     forEachBuffer(kernel, [&](Value buffer, bool writes) {
       Life &life = lives[buffer];
@@ -183,29 +186,28 @@ void Splitter::split(int64_t stageBytes) {
       life.lastWrite = writes ? position : life.lastWrite;
     });
 
-  addEntry("run", 0, forward, /*saves=*/false);
-  addEntry("forward", 0, forward, /*saves=*/true);
-  addEntry("backward", forward, kernels.size(), /*saves=*/false);
+  addEntry("run", EntryKind::Run, 0, forward, /*saves=*/false);
+  addEntry("forward", EntryKind::Forward, 0, forward, /*saves=*/true);
+  addEntry("backward", EntryKind::Backward, forward, kernels.size(),
+           /*saves=*/false);
   size_t begin = forward;
   for (auto [i, end] : llvm::enumerate(findStageEnds(forward, stageBytes)))
-    addEntry(toText("backward.", i), std::exchange(begin, end), end,
+    addEntry(toText("backward.", i), EntryKind::Backward,
+             std::exchange(begin, end), end,
              /*saves=*/true);
   model.erase();
 }
 
 namespace {
 struct SplitTraining final
-    : kernel::impl::SplitTrainingPassBase<SplitTraining> {
-  using SplitTrainingPassBase::SplitTrainingPassBase;
+    : ModulePass<kernel::impl::SplitTrainingPassBase<SplitTraining>> {
+  using ModulePass::ModulePass;
 
-  void runOnOperation() override {
-    auto models = llvm::to_vector(getOperation().getOps<FuncOp>());
-    if (failed(diagnose(getOperation().getLoc(), [&] {
-          require(models.size() == 1 && !models[0].isExternal(),
-                  "expected one function of kernels");
-          Splitter(models[0]).split(stageBytes);
-        })))
-      signalPassFailure();
+  void run(mlir::ModuleOp module) override {
+    for (FuncOp entry : nn::getEntries(module))
+      if (nn::getEntry(entry).getKind() == EntryKind::Training)
+        return Splitter(entry).split(stageBytes);
+    markAllAnalysesPreserved();
   }
 };
 } // namespace

@@ -28,14 +28,7 @@ static void checkModelOp(Operation &op) {
           "' to be a symbol in #nn.dims, got builtin rows", remedy);
 }
 
-func::FuncOp nn::getModel(ModuleOp module) {
-  SmallVector<func::FuncOp> found;
-  for (auto function : module.getOps<func::FuncOp>())
-    if (function.isPublic())
-      found.push_back(function);
-  require(found.size() == 1, "expected one public function, found ",
-          found.size(), found.empty() ? "" : remedy);
-  func::FuncOp model = found[0];
+static void checkModel(func::FuncOp model) {
   require(model.getBody().hasOneBlock(), "expected a function of one block",
           remedy);
   for (Type type : llvm::concat<const Type>(model.getArgumentTypes(),
@@ -46,7 +39,40 @@ func::FuncOp nn::getModel(ModuleOp module) {
             type, remedy);
   for (Operation &op : model.front().without_terminator())
     checkModelOp(op);
-  return model;
+}
+
+func::FuncOp nn::getModel(ModuleOp module) {
+  SmallVector<func::FuncOp> found;
+  for (auto function : module.getOps<func::FuncOp>())
+    if (function.isPublic())
+      found.push_back(function);
+  require(found.size() == 1, "expected one public function, found ",
+          found.size(), found.empty() ? "" : remedy);
+  checkModel(found[0]);
+  return found[0];
+}
+
+void nn::setEntry(func::FuncOp function, EntryKind kind) {
+  function->setAttr(entryAttr, EntryAttr::get(function.getContext(), kind));
+}
+
+SmallVector<func::FuncOp> nn::getEntries(ModuleOp module) {
+  return llvm::filter_to_vector(
+      module.getOps<func::FuncOp>(), [](func::FuncOp function) {
+        return getEntry(function) && !function.isExternal();
+      });
+}
+
+SmallVector<func::FuncOp> nn::getUnfusedEntries(ModuleOp module) {
+  SmallVector<func::FuncOp> entries = getEntries(module);
+  if (entries.empty())
+    return {getModel(module)};
+  // Fusion makes the outputs arguments.
+  llvm::erase_if(entries, [](func::FuncOp entry) {
+    return llvm::any_of(entry.getArgumentTypes(), llvm::IsaPred<MemRefType>);
+  });
+  llvm::for_each(entries, checkModel);
+  return entries;
 }
 
 std::string nn::getInputName(func::FuncOp model, unsigned index) {
@@ -119,17 +145,21 @@ NamedTensors &nn::getWeights(MLIRContext *context) {
   return *context->getOrLoadDialect<NNDialect>()->weights;
 }
 
-const HostTensor &nn::getData(WeightOp weight) {
-  NamedTensors &weights = getWeights(weight.getContext());
-  auto found = weights.find(weight.getName());
-  require(found != weights.end(), "no data for weight '", weight.getName(),
+RankedTensorType nn::getTensorType(const HostTensor &data,
+                                   MLIRContext *context) {
+  return RankedTensorType::get(data.getShape(),
+                               getElementType(data.getDType(), context));
+}
+
+const HostTensor &nn::getData(StringRef name, Type type) {
+  NamedTensors &weights = getWeights(type.getContext());
+  auto found = weights.find(name);
+  require(found != weights.end(), "no data for weight '", name,
           "': the weights of F.mlir belong in F.mlir.weights");
-  const HostTensor &data = found->second;
-  Type type = RankedTensorType::get(
-      data.getShape(), getElementType(data.getDType(), weight.getContext()));
-  require(type == weight.getType(), "expected weight '", weight.getName(),
-          "' to be ", weight.getType(), ", but its data is ", type);
-  return data;
+  Type stored = getTensorType(found->second, type.getContext());
+  require(stored == type, "expected weight '", name, "' to be ", type,
+          ", but its data is ", stored);
+  return found->second;
 }
 
 HostTensor nn::getData(ConstantOp constant) {

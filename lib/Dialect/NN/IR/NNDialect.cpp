@@ -15,11 +15,28 @@ using namespace mod::nn;
 #include "mod/Dialect/NN/NNAttrs.cpp.inc"
 
 void NNDialect::initialize() {
-  addAttributes<DimsAttr>();
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "mod/Dialect/NN/NNAttrs.cpp.inc"
+      >();
   addOperations<
 #define GET_OP_LIST
 #include "mod/Dialect/NN/NNOps.cpp.inc"
       >();
+}
+
+LogicalResult DecodingAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                   DimsAttr total, ArrayRef<CacheAttr> caches,
+                                   ArrayRef<RouterAttr> routers) {
+  if (total.getValue().size() != 1 || !total.getValue()[0].getSymbol())
+    return emitError() << "expected the total to be one symbol, got " << total;
+  for (CacheAttr cache : caches)
+    if (cache.getWidth() < 0 || cache.getWindow() < 0 ||
+        cache.getRouter() < -1 || cache.getRouter() >= std::ssize(routers))
+      return emitError() << "expected a cache of sizes that are not negative, "
+                            "and with one of the "
+                         << routers.size() << " routers, got " << cache;
+  return success();
 }
 
 //===----------------------------------------------------------------------===//

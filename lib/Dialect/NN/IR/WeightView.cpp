@@ -34,7 +34,6 @@ WeightView::WeightView(Value value) {
   if (isa<WeightOp, DequantizeOp>(op)) {
     quantized = dyn_cast<DequantizeOp>(op);
     weight = (quantized ? op->getOperand(0) : value).getDefiningOp<WeightOp>();
-    name = weight.getName();
     strides = computeStrides(resultShape);
   } else {
     *this = WeightView(op->getOperand(0));

@@ -19,7 +19,8 @@ static Value skipDropout(Builder &, MapOp op) {
 }
 
 namespace {
-struct Decompose final : ModelPass<nn::impl::DecomposePassBase<Decompose>> {
+struct Decompose final
+    : EntryPass<ModelPass<nn::impl::DecomposePassBase<Decompose>>> {
   void run(mlir::func::FuncOp model) override {
     rewriteEach(model, skipDropout);
     decompose(model);

@@ -56,7 +56,7 @@ private:
   Positions positions;
   SmallVector<RouteOp> routes;
   Value fresh, wanted, places, taken, memory;
-  SmallVector<int64_t> caches;
+  SmallVector<CacheAttr> caches;
 };
 } // namespace
 
@@ -139,7 +139,7 @@ SmallVector<Value> Decoder::readMasks(Builder &b, AttentionOp op,
 /// or what `window` can reach.
 Cached Decoder::append(Builder &b, Cached tokens, int64_t window) {
   RouteOp route = findRoute(getDim(tokens.key, 1));
-  Value place = b.slice(places, 1, getOpaque(std::ssize(caches) / 3), 1);
+  Value place = b.slice(places, 1, getOpaque(std::ssize(caches)), 1);
   Value bases = b.reshape(b.slice(place, 2, 0, 1), batch);
   Value before = b.reshape(b.slice(place, 2, 1, 1), batch);
   // A row of the cache is a token's keys and then its values.
@@ -152,9 +152,9 @@ Cached Decoder::append(Builder &b, Cached tokens, int64_t window) {
   Value all = AppendOp::create(
       b.builder, b.loc, getTensorType({batch, total, width}, getElement(rows)),
       rows, memory, bases, before);
-  caches.append({*width.getConstant(),
-                 route ? llvm::find(routes, route) - routes.begin() : -1,
-                 window});
+  caches.push_back(CacheAttr::get(
+      model.getContext(), *width.getConstant(),
+      route ? llvm::find(routes, route) - routes.begin() : -1, window));
 
   if (route) {
     readAlong(b, tokens.masks, 3, getCachedPositions(b, route, before));
@@ -275,16 +275,17 @@ void Decoder::finishOutputs(Builder &b) {
       model.front().getArgumentTypes(),
       model.front().getTerminator()->getOperandTypes()));
   SmallVector<Value> choices;
-  SmallVector<mlir::Attribute> labels;
+  SmallVector<RouterAttr> routers;
   for (RouteOp route : routes) {
     choices.append(
         {b.unsqueeze(route.getCounts(), 1), buildPositions(b, route)});
-    labels.push_back(b.builder.getStringAttr(route.getLabel()));
+    routers.push_back(b.builder.getAttr<RouterAttr>(route.getLabel()));
   }
   if (!routes.empty())
     addOutput(model, "mod.routes", b.concat(choices, 1));
-  model->setAttr(routersAttr, b.builder.getArrayAttr(labels));
-  model->setAttr(cachesAttr, b.builder.getDenseI64ArrayAttr(caches));
+  model->setAttr(decodingAttr, b.builder.getAttr<DecodingAttr>(
+                                   b.builder.getAttr<DimsAttr>(Shape{total}),
+                                   caches, routers));
 }
 
 void Decoder::run() {

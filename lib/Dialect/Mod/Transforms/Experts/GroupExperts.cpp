@@ -214,7 +214,7 @@ void mod::groupExperts(mlir::func::FuncOp model) {
 
 namespace {
 struct GroupExperts final
-    : BranchPass<mod::impl::GroupExpertsPassBase<GroupExperts>> {
+    : nn::EntryPass<BranchPass<mod::impl::GroupExpertsPassBase<GroupExperts>>> {
   void runOnBranch(mlir::func::FuncOp model) override { groupExperts(model); }
 };
 } // namespace

@@ -1,0 +1,42 @@
+//===- CompilerContext.h - A context that loads models ----------*- C++ -*-===//
+
+#ifndef MOD_PIPELINES_COMPILERCONTEXT_H
+#define MOD_PIPELINES_COMPILERCONTEXT_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mod/Support/Dim.h"
+#include "mod/Support/Error.h"
+#include "mod/Support/Files.h"
+
+namespace mod {
+
+inline bool isOnnxPath(StringRef path) {
+  return path.ends_with_insensitive(".onnx");
+}
+/// Where the weights of an MLIR file or a library lie.
+inline std::string getWeightsPath(StringRef path) {
+  return toText(path, ".weights");
+}
+
+/// A context with our dialects, which throws errors and prints warnings.
+class CompilerContext : public mlir::MLIRContext {
+public:
+  CompilerContext();
+
+  /// Imports and raises ONNX, or parses MLIR, with its weights.
+  mlir::OwningOpRef<mlir::ModuleOp> load(StringRef path);
+  /// Returns the text or bytecode of an MLIR file, and loads any weights beside
+  /// it.
+  std::string readMlir(StringRef path);
+  /// Writes the text or bytecode of an MLIR file, and any weights beside it.
+  void writeMlir(StringRef contents, StringRef path, OutputFiles &files);
+  /// Throws the errors reported so far, if `result` is a failure.
+  void check(mlir::LogicalResult result);
+
+private:
+  std::string errors;
+};
+
+} // namespace mod
+
+#endif // MOD_PIPELINES_COMPILERCONTEXT_H

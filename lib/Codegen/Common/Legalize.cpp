@@ -1,0 +1,71 @@
+//===- Legalize.cpp - What a target has its own way to do -----------------===//
+
+#include "../NVPTX/Math.h"
+#include "Conversion.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+namespace mod::codegen {
+#define GEN_PASS_DEF_LEGALIZEPASS
+#include "mod/Codegen/Passes.h.inc"
+} // namespace mod::codegen
+
+using namespace mod;
+using namespace mod::codegen;
+
+namespace arith = mlir::arith;
+
+/// For a GPU, LLVM would load the lanes one by one, although they share a
+/// guard.
+static void branchOnUniformMask(mlir::LLVM::MaskedLoadOp op) {
+  auto mask = op.getMask().getDefiningOp<mlir::vector::BroadcastOp>();
+  if (!mask)
+    return;
+  Emitter e(op.getLoc(), op);
+  Val zeros = e.wrap(op.getPassThru());
+  Memory memory{e.wrap(op.getData()), zeros.getElement(), /*isConstant=*/false,
+                op.getAlignment()};
+  op.replaceAllUsesWith(
+      e.when(e.wrap(mask.getSource()), zeros,
+             [&]() -> Vals { return {memory.load(zeros.getLanes())}; })[0]
+          .value);
+  op.erase();
+}
+
+/// On the CPU sin, cos and pow go to libm: upstream's sine loses the large
+/// angles of RoPE.
+static mlir::LogicalResult approximateMath(mlir::Operation *code) {
+  mlir::RewritePatternSet patterns(code->getContext());
+  mlir::populateMathPolynomialApproximationPatterns(
+      patterns, [](StringRef name) {
+        return llvm::is_contained(
+            {"math.exp", "math.log", "math.tanh", "math.erf"}, name);
+      });
+  return mlir::applyPatternsGreedily(code, std::move(patterns));
+}
+
+static void allowContraction(arith::ArithFastMathInterface op) {
+  op->setAttr(op.getFastMathAttrName(),
+              arith::FastMathFlagsAttr::get(op->getContext(),
+                                            arith::FastMathFlags::contract));
+}
+
+namespace {
+struct Legalize final
+    : kernel::ModulePass<codegen::impl::LegalizePassBase<Legalize>> {
+  void run(mlir::ModuleOp module) override {
+    mlir::Operation *code = findCodeModule(module);
+    require(code, "the module has no code; convert its kernels first");
+    if (kernel::getTarget(module).isGpu()) {
+      code->walk(branchOnUniformMask);
+      gpu::expandMath(code);
+    }
+    require(succeeded(approximateMath(code)),
+            "cannot expand the kernels' functions");
+    code->walk(allowContraction);
+  }
+};
+} // namespace

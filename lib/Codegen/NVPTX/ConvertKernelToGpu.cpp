@@ -1,0 +1,115 @@
+//===- ConvertKernelToGpu.cpp - Kernels for sm_80 and sm_90a --------------===//
+
+#include "Block.h"
+
+#include "../Common/Conversion.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mod/Codegen/Translate.h"
+#include "mod/Runtime/Program.h"
+
+namespace mod::codegen {
+#define GEN_PASS_DEF_CONVERTKERNELTOGPUPASS
+#include "mod/Codegen/Passes.h.inc"
+} // namespace mod::codegen
+
+using namespace mod;
+using namespace mod::codegen;
+using namespace mod::codegen::gpu;
+
+namespace LLVM = mlir::LLVM;
+using mlir::func::FuncOp;
+using mlir::gpu::GPUDialect;
+using mlir::gpu::GPUModuleOp;
+using mlir::NVVM::NVVMDialect;
+
+static constexpr unsigned globalSpace = 1, sharedSpace = 3;
+/// As many blocks of four warps as always fit an H100's multiprocessor,
+/// whatever their registers and shared memory.
+static constexpr int64_t persistentBlocks = 2;
+
+/// The dynamic shared memory, which is all that kernels use.
+static LLVM::GlobalOp getSharedMemory(Emitter &e, GPUModuleOp module) {
+  constexpr llvm::StringLiteral name = "shared_memory";
+  if (auto known = module.lookupSymbol<LLVM::GlobalOp>(name))
+    return known;
+  return LLVM::GlobalOp::create(e, LLVM::LLVMArrayType::get(e.getI8Type(), 0),
+                                /*isConstant=*/false, LLVM::Linkage::External,
+                                name, {}, /*alignment=*/1024, sharedSpace);
+}
+
+/// Starts an entry point with the arguments of `source`, and returns those.
+static Vals beginEntry(Emitter &e, StringRef name, FuncOp source,
+                       int64_t threads) {
+  mlir::Type pointer = e.getType<LLVM::LLVMPointerType>(globalSpace);
+  auto types = llvm::map_to_vector(source.getArgumentTypes(), [&](auto type) {
+    return type.isInteger() ? type : pointer;
+  });
+  auto entry = LLVM::LLVMFuncOp::create(
+      e, name,
+      LLVM::LLVMFunctionType::get(e.getType<LLVM::LLVMVoidType>(), types));
+  entry->setAttr(GPUDialect::getKernelFuncAttrName(), e.getUnitAttr());
+  entry->setAttr(NVVMDialect::getKernelFuncAttrName(), e.getUnitAttr());
+  entry->setAttr(NVVMDialect::getReqntidAttrName(),
+                 e.getDenseI32ArrayAttr({int32_t(threads), 1, 1}));
+  // Otherwise ptxas spills registers to make room for more blocks.
+  entry->setAttr(NVVMDialect::getMinctasmAttrName(), e.getI32IntegerAttr(1));
+  e.setInsertionPointToEnd(entry.addEntryBlock(e));
+  return llvm::map_to_vector(entry.getArguments(),
+                             [&](mlir::Value value) { return e.wrap(value); });
+}
+
+static SmallVector<Variant> chooseVariants(mlir::Operation *op,
+                                           TargetAttr target) {
+  return llvm::TypeSwitch<mlir::Operation *, SmallVector<Variant>>(op)
+      .Case<kernel::MatMulOp, kernel::OuterOp, kernel::AttentionBackwardOp>(
+          [&](auto tiled) { return getVariants(tiled, target); })
+      .Case<kernel::RowsOp, kernel::AttentionOp, kernel::SelectOp>(
+          [](auto other) { return getVariants(other); });
+}
+
+static SmallVector<mlir::Attribute> emit(FuncOp source, TargetAttr target,
+                                         GPUModuleOp module) {
+  SmallVector<Variant> variants = chooseVariants(getKernelOp(source), target);
+  Emitter e(mlir::UnknownLoc::get(module.getContext()), module.getContext());
+  SmallVector<mlir::Attribute> launches;
+  for (auto [i, variant] : llvm::enumerate(variants)) {
+    e.setInsertionPointToEnd(module.getBody());
+    LLVM::GlobalOp shared = getSharedMemory(e, module);
+    Vals arguments =
+        beginEntry(e, runtime::GpuKernel::getEntry(source.getName(), i), source,
+                   variant.threads);
+    Block block(e, target, source, arguments,
+                e.wrap(LLVM::AddressOfOp::create(e, shared)), variant.threads);
+    variant.emit(block);
+    LLVM::ReturnOp::create(e, mlir::ValueRange());
+    launches.push_back(e.getAttr<kernel::GpuVariantAttr>(
+        e.getAttr<nn::DimsAttr>(Shape{variant.blocks}), variant.threads,
+        block.sharedBytes, block.isPersistent ? persistentBlocks : 0));
+  }
+  return launches;
+}
+
+namespace {
+struct ConvertKernelToGpu final
+    : kernel::ModulePass<
+          codegen::impl::ConvertKernelToGpuPassBase<ConvertKernelToGpu>> {
+  void run(mlir::ModuleOp module) override {
+    TargetAttr target = kernel::getTarget(module);
+    if (!target.isGpu() || findCodeModule(module))
+      return markAllAnalysesPreserved();
+    auto b = mlir::OpBuilder::atBlockEnd(module.getBody());
+    mlir::Attribute chip = b.getAttr<mlir::NVVM::NVVMTargetAttr>(
+        /*optLevel=*/2, gpuTriple, stringifyEnum(target.getArchitecture()),
+        ptxVersion);
+    auto code = GPUModuleOp::create(b, module.getLoc(), kernel::codeModuleName,
+                                    ArrayRef(chip));
+    module->setAttr(GPUDialect::getContainerModuleAttrName(), b.getUnitAttr());
+    if (failed(convertKernels(
+            module, [&](FuncOp source) { return emit(source, target, code); })))
+      signalPassFailure();
+  }
+};
+} // namespace

@@ -1,0 +1,194 @@
+//===- EntryBuilder.cpp - The function that launches the kernels ----------===//
+
+#include "EntryBuilder.h"
+
+#include "mod/Dialect/Mod/Routers.h"
+#include "mod/Dialect/NN/Evaluate.h"
+#include "mod/Dialect/NN/WeightView.h"
+#include "mod/Runtime/Program.h"
+
+using namespace mod;
+using namespace mod::kernel;
+using mlir::Type;
+using mlir::Value;
+
+EntryBuilder::EntryBuilder(mlir::func::FuncOp model)
+    : model(model), builder(model.getLoc(), model),
+      routerWeights(findRouterWeights(model)) {
+  for (RouteOp route : model.getOps<RouteOp>())
+    require(routes.try_emplace(route.getSlots().getSymbol(), route).second,
+            "two routes define the symbol ", route.getSlots());
+
+  function = mlir::func::FuncOp::create(builder, model.getName(),
+                                        builder.getFunctionType({}, {}));
+  function->setDiscardableAttrs(model->getDiscardableAttrDictionary());
+  builder.setInsertionPointToEnd(function.addEntryBlock());
+  builder.setInsertionPoint(mlir::func::ReturnOp::create(builder));
+  auto addArgument = [&](Type type, StringRef name, mlir::Attribute gradient) {
+    unsigned index = function.getNumArguments();
+    Shape shape = llvm::map_to_vector(nn::getShape(type),
+                                      [&](auto &d) { return resolve(d); });
+    Type element = mlir::getElementTypeOrSelf(type);
+    std::ignore = function.insertArgument(index, getBufferType(element), {},
+                                          model.getLoc());
+    function.setArgAttr(index, nn::nameAttr, builder.getStringAttr(name));
+    function.setArgAttr(index, tensorAttr,
+                        mlir::TypeAttr::get(nn::getTensorType(shape, element)));
+    if (gradient)
+      function.setArgAttr(index, nn::gradientAttr, gradient);
+    return function.getArgument(index);
+  };
+  for (auto [i, input] : llvm::enumerate(model.getArguments()))
+    buffers[input] = addArgument(input.getType(), nn::getInputName(model, i),
+                                 model.getArgAttr(i, nn::gradientAttr));
+  for (auto [i, type] : llvm::enumerate(model.getResultTypes()))
+    function.setArgAttr(addArgument(type, nn::getOutputName(model, i),
+                                    model.getResultAttr(i, nn::gradientAttr))
+                            .getArgNumber(),
+                        outputAttr, builder.getUnitAttr());
+}
+
+/// Creates an op at the top of the function, where every kernel can see it.
+template <typename Op, typename... Args>
+Value EntryBuilder::declare(Args &&...args) {
+  auto top = mlir::OpBuilder::atBlockBegin(&function.front());
+  return Op::create(top, model.getLoc(), std::forward<Args>(args)...);
+}
+
+Dim EntryBuilder::resolve(const Dim &size) const {
+  return size.substitute([&](const Atom *symbol) -> std::optional<Dim> {
+    if (std::optional<int64_t> number = nn::getOpaqueValue(Dim(symbol)))
+      return *number;
+    RouteOp route = routes.lookup(symbol);
+    return route ? std::optional(resolve(route.getBound())) : std::nullopt;
+  });
+}
+
+RouteOp EntryBuilder::findRouteIn(const Dim &size) const {
+  RouteOp found;
+  size.forEachSymbol([&](const Atom *symbol) {
+    found = found ? found : routes.lookup(symbol);
+  });
+  return found;
+}
+
+RouteOp EntryBuilder::findRouteAtEnd(const Dim &size) const {
+  RouteOp route = findRouteIn(size);
+  return route && !findRouteIn(size - route.getSlots()) ? route : RouteOp();
+}
+
+nn::DimsAttr EntryBuilder::getAttr(const Dim &size) const {
+  return nn::DimsAttr::get(builder.getContext(), {resolve(size)});
+}
+
+Value EntryBuilder::getSize(const Dim &size) {
+  nn::DimsAttr attr = getAttr(size);
+  if (nn::getOpaqueValue(size))
+    return declare<SizeOp>(builder.getI64Type(), attr);
+  Value &value = sizes[attr];
+  auto top = mlir::ImplicitLocOpBuilder::atBlockBegin(model.getLoc(),
+                                                      &function.front());
+  return value ? value : value = kernel::getSize(top, attr.getValue()[0]);
+}
+
+Value EntryBuilder::allocate(const Dim &size, Type element, bool isFactor) {
+  return declare<AllocOp>(getBufferType(element), getAttr(size), nn::DimsAttr(),
+                          isFactor);
+}
+
+Value EntryBuilder::getOutput(unsigned index) {
+  return function.getArgument(model.getNumArguments() + index);
+}
+
+static DataAttr getDataAttr(Value value) {
+  auto weight = value.getDefiningOp<nn::WeightOp>();
+  return DataAttr::get(value.getContext(), weight.getName(), weight.getType());
+}
+
+/// Adds `data` to the weights, under a name that begins with `name`.
+DataAttr EntryBuilder::store(StringRef name, const HostTensor &data) {
+  NamedTensors &weights = nn::getWeights(builder.getContext());
+  std::string unique = toText(name, ".", weights.size());
+  while (!weights.emplace(unique, data).second)
+    unique += "_";
+  return builder.getAttr<DataAttr>(
+      unique, nn::getTensorType(data, builder.getContext()));
+}
+
+Value EntryBuilder::declareWeight(DataAttr data) {
+  return declare<WeightOp>(getBufferType(data.getTensor().getElementType()),
+                           data);
+}
+
+Value EntryBuilder::findBuffer(Value tensor) {
+  if (Value known = buffers.lookup(tensor))
+    return known;
+  if (tensor.getDefiningOp<nn::WeightOp>())
+    return buffers[tensor] = declareWeight(getDataAttr(tensor));
+  auto constant = tensor.getDefiningOp<nn::ConstantOp>();
+  if (!constant || llvm::isa<nn::DimsAttr>(constant.getValue()))
+    return {};
+  return buffers[tensor] =
+             declareWeight(store("mod.constant", nn::getData(constant)));
+}
+
+Value EntryBuilder::findPacked(Value matrix) {
+  Shape shape = nn::getShape(matrix);
+  if (product(ArrayRef(shape).drop_back(2)) != 1 ||
+      !nn::WeightView::matches(matrix))
+    return {};
+  Value &buffer = packed[matrix];
+  if (buffer)
+    return buffer;
+  nn::WeightView view(matrix);
+  QuantizationAttr quantization;
+  if (nn::DequantizeOp codes = view.quantized)
+    quantization = builder.getAttr<QuantizationAttr>(
+        getDataAttr(codes.getScales()), getDataAttr(codes.getZeros()),
+        codes.getBits(), codes.getBlock()[0], codes.getBlock()[1],
+        view.countRowsPerScale());
+  return buffer =
+             declare<PackOp>(getBufferType(builder.getF32Type()),
+                             view.copy ? store("mod.matrix", *view.copy)
+                                       : getDataAttr(view.weight),
+                             view.offset, ArrayRef(view.shape).take_back(2),
+                             ArrayRef(view.strides).take_back(2), quantization,
+                             routerWeights.contains(view.weight), FormatAttr());
+}
+
+bool EntryBuilder::isInRange(const Dim &index, const Dim &extent) const {
+  return index.isIndexInto(extent) ||
+         llvm::any_of(nn::getAssumptions(model), [&](const Dim &slack) {
+           return index.isIndexInto(extent - slack);
+         });
+}
+
+/// The input that `indices` are a view of, if any.
+static std::optional<std::string> findInput(Value indices,
+                                            mlir::func::FuncOp model) {
+  while (nn::isView(indices.getDefiningOp()) ||
+         nn::getMap(indices, nn::Fn::Cast))
+    indices = indices.getDefiningOp()->getOperand(0);
+  auto input = llvm::dyn_cast<mlir::BlockArgument>(indices);
+  return input ? std::optional(nn::getInputName(model, input.getArgNumber()))
+               : std::nullopt;
+}
+
+std::pair<Value, int64_t> EntryBuilder::addCheck(mlir::Operation *op,
+                                                 const Dim &extent) {
+  if (!status)
+    status = declare<StatusOp>(getBufferType(builder.getI64Type()));
+  std::optional<std::string> input = findInput(op->getOperand(1), model);
+  std::string text = toText(input ? toText("in input '", *input, "' ") : "",
+                            "is out of range: ", nn::describe(op),
+                            " looks it up among ", extent, " entries");
+  mlir::Operation *module = function->getParentOp();
+  llvm::SetVector<mlir::Attribute> checks;
+  if (auto known = module->getAttrOfType<mlir::ArrayAttr>(checksAttr))
+    checks.insert_range(known);
+  mlir::Attribute check = builder.getStringAttr(text);
+  if (checks.insert(check))
+    module->setAttr(checksAttr, builder.getArrayAttr(checks.getArrayRef()));
+  int64_t number = llvm::find(checks, check) - checks.begin() + 1;
+  return {status, number << runtime::faultIndexBits};
+}

@@ -1,0 +1,75 @@
+//===- EntryBuilder.h - The function that launches the kernels --*- C++ -*-===//
+
+#ifndef MOD_LIB_DIALECT_KERNEL_FUSION_ENTRYBUILDER_H
+#define MOD_LIB_DIALECT_KERNEL_FUSION_ENTRYBUILDER_H
+
+#include "mod/Dialect/Kernel/KernelOps.h"
+#include "mod/Dialect/NN/Model.h"
+
+namespace mod::kernel {
+
+/// Builds the buffers and sizes that stand for a model's tensors.
+class EntryBuilder {
+public:
+  /// Creates the new function, ahead of `model`.
+  explicit EntryBuilder(mlir::func::FuncOp model);
+
+  mlir::func::FuncOp getFunction() const { return function; }
+  /// Appends to the function.
+  mlir::ImplicitLocOpBuilder &getBuilder() { return builder; }
+  bool isStep() const {
+    return nn::getEntry(model).getKind() == nn::EntryKind::Step;
+  }
+
+  /// Only products read a factor.
+  mlir::Value allocate(const Dim &size, mlir::Type element,
+                       bool isFactor = false);
+  void setBuffer(mlir::Value tensor, mlir::Value buffer) {
+    buffers[tensor] = buffer;
+  }
+  /// Null for a tensor that is not in memory.
+  mlir::Value findBuffer(mlir::Value tensor);
+  mlir::Value getOutput(unsigned index);
+  /// `matrix` in panels, or null unless it is a matrix of weights.
+  mlir::Value findPacked(mlir::Value matrix);
+  mlir::Value getSize(const Dim &size);
+  SmallVector<mlir::Value> getSizes(ArrayRef<Dim> shape) {
+    return llvm::map_to_vector(shape,
+                               [&](auto &size) { return getSize(size); });
+  }
+
+  /// The route whose K is `size`, or null.
+  RouteOp findRoute(const Dim &size) const {
+    return routes.lookup(size.getSymbol());
+  }
+  /// A route whose K occurs in `size`, or null.
+  RouteOp findRouteIn(const Dim &size) const;
+  /// The route whose slots end an axis of `size`, which is K or n + K; or null.
+  RouteOp findRouteAtEnd(const Dim &size) const;
+  /// Whether `index` is in range for every input that the model accepts.
+  bool isInRange(const Dim &index, const Dim &extent) const;
+  /// Returns the status buffer, and the top bits of a code for this check.
+  std::pair<mlir::Value, int64_t> addCheck(mlir::Operation *op,
+                                           const Dim &extent);
+
+private:
+  /// Replaces each K by its bound.
+  Dim resolve(const Dim &size) const;
+  nn::DimsAttr getAttr(const Dim &size) const;
+  template <typename Op, typename... Args>
+  mlir::Value declare(Args &&...args);
+  mlir::Value declareWeight(DataAttr data);
+  DataAttr store(StringRef name, const HostTensor &data);
+
+  mlir::func::FuncOp model, function;
+  mlir::ImplicitLocOpBuilder builder;
+  llvm::DenseSet<mlir::Value> routerWeights;
+  llvm::DenseMap<mlir::Value, mlir::Value> buffers, packed;
+  llvm::DenseMap<mlir::Attribute, mlir::Value> sizes;
+  llvm::DenseMap<const Atom *, RouteOp> routes;
+  mlir::Value status;
+};
+
+} // namespace mod::kernel
+
+#endif // MOD_LIB_DIALECT_KERNEL_FUSION_ENTRYBUILDER_H

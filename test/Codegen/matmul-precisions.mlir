@@ -1,0 +1,27 @@
+// DEFINE: %{check} = emit=vector" | FileCheck %s --check-prefix
+// RUN: mod-opt %s --mod-lower="cpu=znver4 precision=bf16 %{check}=DOT-BF16
+// RUN: mod-opt %s --mod-lower="cpu=znver4 precision=int8 %{check}=VNNI
+// RUN: mod-opt %s --mod-lower="cpu=avx2 precision=bf16 %{check}=SHIFTS --implicit-check-not=target_features
+// RUN: mod-opt %s --mod-lower="cpu=avx2 precision=int8 %{check}=PAIRS --implicit-check-not=target_features
+// RUN: mod-opt %s --mod-lower="target=sm_80 precision=f16 %{check}=F16
+// RUN: mod-opt %s --mod-lower="target=sm_90a precision=f16 %{check}=WGMMA
+// RUN: mod-opt %s --mod-lower="target=sm_90a precision=tf32 %{check}=TF32 --implicit-check-not=wgmma
+
+func.func @main(%x: tensor<64x64xf32>) -> tensor<64x64xf32> {
+  %w = nn.weight "w" : tensor<64x64xf32>
+  %y = nn.matmul %x, %w : (tensor<64x64xf32>, tensor<64x64xf32>) -> tensor<64x64xf32>
+  return %y : tensor<64x64xf32>
+}
+
+// Only a kernel that uses an extension asks for it.
+// DOT-BF16: llvm.func hidden @matmul_0({{.+}}"+avx512bf16"
+// DOT-BF16: llvm.x86.avx512bf16.dpbf16ps.512
+// VNNI:     llvm.func hidden @matmul_0({{.+}}"+avx512vnni"
+// VNNI:     llvm.x86.avx512.vpdpbusd.512
+// SHIFTS:   arith.shli {{.+}} : vector<8xi32>
+// SHIFTS:   math.fma {{.+}} : vector<8xf32>
+// PAIRS:    llvm.x86.avx2.pmadd.wd
+// F16:      nvvm.mma.sync {{.+}} (vector<2xf16>, vector<2xf16>, f32)
+// WGMMA:    wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16
+// TF32:     llvm.nvvm.f2tf32.rna
+// TF32:     nvvm.mma.sync {{.+}}tf32
