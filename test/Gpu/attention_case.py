@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from emulated import round_to
+from emulated import draw, round_to
 
 # Negating an operand stores it in the products' type, so that it is copied asynchronously if it is aligned.
 MODEL = """
@@ -67,8 +67,8 @@ class Attention:
     def draw(self, queries, keys, precision, is_masked=True):
         """The inputs of two sequences, and the outputs to expect."""
         random = np.random.default_rng(queries)
-        q, g = (random.standard_normal((2, queries, 4, size), "f4") for size in (self.key_size, self.value_size))
-        k, v = (random.standard_normal((2, keys, self.groups, x.shape[3]), "f4") for x in (q, g))
+        q, g = (draw(2, 2, queries, 4, size)[i] for i, size in enumerate([self.key_size, self.value_size]))
+        k, v = (draw(2, 2, keys, self.groups, x.shape[3])[i] for i, x in enumerate([q, g]))
         factors = np.where(random.random((2, 4, queries, keys)) < 0.2, 0, 1.25).astype("f4")
         # One sequence has hidden, visible and mixed tiles. The other has a query and tiles that see nothing.
         mask = np.stack([np.tri(queries, keys, 1, dtype=bool), random.random((queries, keys)) < 0.5])[:, None]

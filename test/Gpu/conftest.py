@@ -2,14 +2,21 @@
 
 import ctypes
 import gc
+import inspect
 import os
+import re
 import sys
 
 import pytest
 
 from harness import EMULATOR, ROOT
 
-sys.path.append(str(ROOT / "bench/gpu"))
+sys.path.append(str(ROOT / "bench/gpu/hardware"))
+
+
+def pytest_collection_modifyitems(items):
+    if "MOD_GPU_RECORD" in os.environ:  # The others would compile and run, and save nothing.
+        items[:] = [item for item in items if re.search(r"\.(check|record)\(", inspect.getsource(item.function))]
 
 
 @pytest.fixture(autouse=True)

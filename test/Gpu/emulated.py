@@ -2,15 +2,14 @@
 
 import json
 import os
+import re
 import shutil
-import tempfile
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
+from checks import Check, Expected, load_model
 
-import mod_mlir
 from harness import TOLERANCE, assert_close
 from mod_mlir._tools import run_tool
 
@@ -19,6 +18,13 @@ PRECISIONS = ["f32", "tf32", "bf16", "f16"]
 TILINGS = range(3)
 # The largest relative error of rounding an operand.
 ROUNDING = {"f32": 0, "tf32": 2**-11, "f16": 2**-11, "bf16": 2**-8}
+# Its length is prime, so no two rows or columns of an array are alike.
+NOISE = np.random.default_rng(0).standard_normal(65521, "f4")
+
+
+def draw(*shape):
+    """Normal numbers. All arrays take them from one cycle, so that the bundle's inputs compress."""
+    return np.resize(np.roll(NOISE, np.random.default_rng(shape).integers(len(NOISE))), shape)
 
 
 def round_to(x, precision):
@@ -34,19 +40,18 @@ def round_to(x, precision):
 
 
 class Library:
-    """A compiled model. Under MOD_GPU_RECORD, it and its checks are saved there, to be replayed on a GPU."""
+    """A compiled model. Under MOD_GPU_RECORD, its checks are saved there instead, to be replayed on a GPU."""
 
     def __init__(self, source, precision="f32", *flags):
         self.path = source.with_name(f"{source.stem}-{precision}.so")
         flags += (f"--precision={precision}",) if precision else ()
         target = "sm_90a" if os.environ.get("MOD_EMULATOR_SM") == "90" else "sm_80"
         run_tool("mod-compile", source, f"--target={target}", *flags, "-o", self.path)
-        self.models, self.record = {}, None
+        self.source, self.flags, self.models, self.case = source, flags, {}, None
 
     def load(self, tiling=""):
         if tiling not in self.models:
-            with mock.patch.dict(os.environ, MOD_GPU_TILES=str(tiling)):
-                self.models[tiling] = mod_mlir.load(self.path)
+            self.models[tiling] = load_model(self.path, str(tiling))
         return self.models[tiling]
 
     def enter(self, name, tensors):
@@ -59,25 +64,29 @@ class Library:
 
     def check(self, feed, expected, tolerance=TOLERANCE, where=..., tilings=("",)):
         """Every tiling gives the same bits, which are close to `expected`."""
+        if "MOD_GPU_RECORD" in os.environ:
+            self.record("run", feed, expected, tolerance, where, tilings)
+            return
         first, *others = (self.load(tiling)(**feed) for tiling in tilings)
         for name in expected:
             assert_close(first[name], expected[name], where, tolerance)
             for other in others:
                 np.testing.assert_array_equal(other[name], first[name])
-        if "MOD_GPU_RECORD" in os.environ:
-            self.save(feed, expected, tolerance, where)
-        return first
 
-    def save(self, feed, expected, tolerance, where):
-        if not self.record:
-            name = f"{self.path.parent.name}-"
-            self.record = Path(tempfile.mkdtemp(prefix=name, dir=os.environ["MOD_GPU_RECORD"]))
-            shutil.copy(self.path, self.record / "model.so")
-            shutil.copy(f"{self.path}.weights", self.record / "model.so.weights")
-        arrays = {f"input:{name}": array for name, array in feed.items()}
-        arrays |= {f"output:{name}": array for name, array in expected.items()}
-        number = len(list(self.record.glob("*.npz")))
-        np.savez(self.record / f"{number}.npz", tolerance=tolerance, where=True if where is ... else where, **arrays)
+    def record(self, kind, feed, expected, tolerance=TOLERANCE, where=..., tilings=("",)):
+        if "MOD_GPU_RECORD" not in os.environ:
+            return
+        if not self.case:
+            test = re.findall(r"[\w.]+", os.environ["PYTEST_CURRENT_TEST"].split("::test_")[-1].removesuffix(" (call)"))
+            self.case = Path(os.environ["MOD_GPU_RECORD"], "-".join([*test, *[kind] * (kind != "run")]))
+            self.case.mkdir()
+            for suffix in ("", ".weights"):
+                shutil.copy(f"{self.path}{suffix}", self.case / f"sm_80.so{suffix}")
+            if b"mma.sync" in self.path.read_bytes():  # Other kernels are the same for both targets.
+                run_tool("mod-compile", self.source, "--target=sm_90a", *self.flags, "-o", self.case / "sm_90a.so")
+        where = np.array(True if where is ... else where)
+        samples = {name: Expected.of(array[where]) for name, array in expected.items()}
+        Check(kind, feed, samples, tolerance, where, list(map(str, tilings))).save(self.case)
 
 
 def read_counters():

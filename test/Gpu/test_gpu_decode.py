@@ -34,9 +34,11 @@ def test_steps_match_a_whole_run(precision, tmp_path):
     path = route(Config("gpt2", layers=1, heads=3, head_size=24, hidden=331, positions=8), tmp_path)
     library, feed = Library(path, precision, "--decode"), make_inputs([2] * 40 + [1])
     first, *others = (decode(library, feed, tiling) for tiling in TILINGS)
-    assert_close(first, build(path)(**feed)["output"], feed["attention_mask"] == 1, TOLERANCE + 8 * ROUNDING[precision])
+    expected, real, tolerance = build(path)(**feed), feed["attention_mask"] == 1, TOLERANCE + 8 * ROUNDING[precision]
+    assert_close(first, expected["output"], real, tolerance)
     for other in others:
         np.testing.assert_array_equal(other, first)
+    library.record("decode", feed, expected, tolerance, real, TILINGS)
 
 
 def test_a_step_is_one_graph_that_reads_no_skipped_weights(tmp_path):
@@ -44,7 +46,13 @@ def test_a_step_is_one_graph_that_reads_no_skipped_weights(tmp_path):
     path, feed = route(config, tmp_path), make_inputs([steps])
     taken = (build(rewrite(path, "exposed.onnx", "--mod-expose"))(**feed)["mod.rows.0"] >= 0).sum()
     assert 0 < taken < steps
-    decode(Library(path, "bf16", "--decode"), feed, TILINGS[0])
+    library, expected, tolerance = (
+        Library(path, "bf16", "--decode"),
+        build(path)(**feed),
+        TOLERANCE + 8 * ROUNDING["bf16"],
+    )
+    assert_close(decode(library, feed, TILINGS[0]), expected["output"], tolerance=tolerance)
+    library.record("decode", feed, expected, tolerance)
 
     counters = read_counters()
     assert counters["driver"]["graph_launches"] == steps - 1

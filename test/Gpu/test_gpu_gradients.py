@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from attention_case import Attention
-from emulated import PRECISIONS, ROUNDING, TILINGS, Library, count, round_to
+from emulated import PRECISIONS, ROUNDING, TILINGS, Library, count, draw, round_to
 
-from harness import TOLERANCE, assert_close, build, draw, read_weights, rewrite, write_text_model
+from harness import TOLERANCE, assert_close, build, read_weights, rewrite, write_text_model
 from transformer import Config, make_inputs, write
 
 CONFIGS = {
@@ -129,6 +129,7 @@ def test_the_entries_of_a_training_library_agree(precision, tmp_path):
     for names in [router, *([name] for name in expected if name not in router)]:
         got, wanted = (np.concatenate([gradients[name] for name in names]) for gradients in (whole, expected))
         assert_close(got, wanted, tolerance=tolerance)
+    library.record("train", feed, {name: expected[name] for name in expected if name != router[1]}, tolerance)
 
 
 def test_a_routed_block_differentiates_only_its_rows(tmp_path):

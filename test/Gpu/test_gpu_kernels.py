@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from emulated import PRECISIONS, ROUNDING, TILINGS, Library, round_to
+from emulated import PRECISIONS, ROUNDING, TILINGS, Library, draw, round_to
 
-from harness import TOLERANCE, draw, rewrite, run_onnxruntime, write_text_model
+from harness import TOLERANCE, rewrite, run_onnxruntime, write_text_model
 from op_cases import CASES
 from reference import select
 from test_selection import MODEL, make_batch

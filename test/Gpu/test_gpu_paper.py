@@ -25,7 +25,11 @@ def test_values_gradients_and_steps(name, tmp_path):
     gradient = rewrite(path, "gradient.mlir", "--mod-grad=wrt=*")
     expected = build(gradient)(**feed)
     output = expected.pop("output")
-    assert_close(Library(gradient).check(feed, expected, 1e-4)["output"], output, real)
+    library = Library(gradient)
+    library.check(feed, expected, 1e-4)
+    assert_close(library.load()(**feed)["output"], output, real)
 
     causal, feed = rewrite(path, "causal.onnx", "--mod-set=select=threshold"), make_inputs([30]) | controls
-    assert_close(decode(Library(causal, "f32", "--decode"), feed, TILINGS[0]), build(causal)(**feed)["output"])
+    library, expected = Library(causal, "f32", "--decode"), build(causal)(**feed)
+    assert_close(decode(library, feed, TILINGS[0]), expected["output"])
+    library.record("decode", feed, expected)

@@ -6,7 +6,9 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import _session
@@ -58,6 +60,13 @@ class Kernels(Session):
                     slot.data = tensor.data_ptr()
             self._launch(entry, call)
         return {port.name: tensor for port, tensor in zip(entry.outputs, outputs, strict=True)}
+
+    def upload(self, values: NDArray[np.float32]) -> Tensor:
+        """A few numbers, as a tensor. A graph cannot capture a copy from the host, so there they are constants."""
+        if not (self._on_gpu and torch.cuda.is_current_stream_capturing()):
+            return torch.from_numpy(values).to(self.device)
+        constants = [torch.full((), each, dtype=torch.float32, device=self.device) for each in values.ravel().tolist()]
+        return torch.stack(constants).view(values.shape)
 
     def synchronize(self) -> None:
         with self._lock:

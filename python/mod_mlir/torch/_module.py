@@ -146,7 +146,7 @@ class Module(nn.Module):  # type: ignore[misc]
             if port.name == CONTROLS:
                 capacity = 1 if self.capacity is None else self.capacity
                 controls = make_controls(port, capacity, 0 if self.threshold is None else self.threshold)
-                inputs[CONTROLS] = torch.from_numpy(controls).to(kernels.device)
+                inputs[CONTROLS] = kernels.upload(controls)
         if _SEED in names:
             inputs[_SEED] = self._draw_seed(kernels.device)
         kernels.launches = self._launches
