@@ -62,7 +62,8 @@ mlir::OwningOpRef<mlir::ModuleOp> mod::prepare(CompilerContext &context,
       succeeded(mlir::parsePassPipeline(options.passes, passes, complaints));
   require(parsed, "option '--passes': ", StringRef(complaint).rtrim());
   buildPreparationPipeline(passes, options);
-  mlir::OwningOpRef<mlir::ModuleOp> module = context.load(input);
+  mlir::OwningOpRef<mlir::ModuleOp> module =
+      context.load(input, options.shapes);
   context.check(passes.run(*module));
   require(getStage(*module) <= options.stage, "option '--emit': ", input,
           " is past that stage");

@@ -59,14 +59,17 @@ void CompilerContext::writeMlir(StringRef contents, StringRef path,
   files.open(path) << contents;
 }
 
-mlir::OwningOpRef<mlir::ModuleOp> CompilerContext::load(StringRef path) {
+mlir::OwningOpRef<mlir::ModuleOp>
+CompilerContext::load(StringRef path, const InputShapes &shapes) {
   if (!isOnnxPath(path)) {
+    require(shapes.empty(), "option '--shape': expected an ONNX file, got ",
+            path);
     mlir::OwningOpRef<mlir::ModuleOp> module =
         mlir::parseSourceString<mlir::ModuleOp>(readMlir(path), this, path);
     check(mlir::success(bool(module)));
     return module;
   }
-  mlir::OwningOpRef<mlir::ModuleOp> module = importOnnx(path, this);
+  mlir::OwningOpRef<mlir::ModuleOp> module = importOnnx(path, this, shapes);
   check(mlir::verify(*module));
   mlir::PassManager passes(this);
   passes.addPass(nn::createRaisePass());

@@ -124,6 +124,17 @@ runtime::Launch EntryTable::getLaunch(mlir::func::CallOp call,
 
 /// `slack >= 0`, as people would write it: sequence <= 1024.
 static std::string describeAssumption(const Dim &slack) {
+  // min(max(x, -x), 1) - 1 says that x is not 0.
+  auto getAtom = [](const Dim &dim) {
+    return dim.getDegree() ? dim.getTerms()[0].atoms[0] : nullptr;
+  };
+  const Atom *outer = getAtom(slack);
+  if (const Atom *inner = outer ? getAtom(outer->lhs) : nullptr;
+      inner && slack == min(max(inner->lhs, -inner->lhs), 1) - 1) {
+    const Dim::Term &last = inner->lhs.getTerms().back();
+    Dim constant = last.atoms.empty() ? last.coefficient : 0;
+    return toText(inner->lhs - constant, " != ", -constant);
+  }
   Dim less;
   for (const Dim::Term &term : slack.getTerms()) {
     Dim value = -term.coefficient;

@@ -172,7 +172,8 @@ static bool isNonNegativeAtom(const Atom *atom) {
   case Atom::Min:
     return atom->lhs.isNonNegative() && atom->rhs.isNonNegative();
   case Atom::Max:
-    return atom->lhs.isNonNegative() || atom->rhs.isNonNegative();
+    return atom->lhs.isNonNegative() || atom->rhs.isNonNegative() ||
+           atom->lhs == -atom->rhs;
   }
   llvm_unreachable("covered switch");
 }

@@ -1,7 +1,7 @@
 """Running a compiled library on NumPy arrays and DLPack tensors."""
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -16,6 +16,7 @@ from ._tools import Error
 
 Input = ArrayLike | _dlpack.Producer
 Array = NDArray[Any] | DeviceArray
+Shapes = tuple[tuple[str, Sequence[int | str]], ...]
 
 
 def _get_type(port: Port) -> np.dtype[Any]:
@@ -44,6 +45,8 @@ class Runner(Session):
 
     _is_busy = False
     _controls: NDArray[np.float32] | None = None
+    # Finds a library for the shapes that this one refuses, if it can.
+    _specialise: "Callable[[Shapes], Runner | None] | None" = None
 
     def __call__(self, /, **inputs: Input) -> dict[str, Any]:
         """Runs the model, without holding the GIL, and returns its outputs by name.
@@ -120,8 +123,16 @@ class Runner(Session):
         arrays = self._read_inputs(given)
         inputs = _view(arrays, self._inputs)
         gpu = next((array.gpu for array in arrays if isinstance(array, DeviceArray)), None)
+        try:
+            shapes = self._find_shapes(self._outputs, inputs)
+        except Error:
+            named = {port.name: array for port, array in zip(self._inputs, arrays, strict=True)}
+            other = self._specialise and self._specialise(tuple((name, each.shape) for name, each in named.items()))
+            if other is None:
+                raise
+            return other(**named)
         outputs: dict[str, Array] = {}
-        for port, shape in zip(self._outputs, self._find_shapes(self._outputs, inputs), strict=True):
+        for port, shape in zip(self._outputs, shapes, strict=True):
             dtype = _get_type(port)
             outputs[port.name] = np.empty(shape, dtype) if gpu is None else DeviceArray.empty(shape, dtype, gpu)
         self._check(self._api.mod_session_run(self._session, inputs, _view(list(outputs.values()), self._outputs)))

@@ -1,21 +1,24 @@
 """A compiled model, with the sequences that it decodes."""
 
 import ctypes
+import functools
 import itertools
 import secrets
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._library import Input, Runner, _as_contiguous, _get_type, _view
+from ._controls import CONTROLS
+from ._library import Input, Runner, Shapes, _as_contiguous, _get_type, _view
 from ._session import Launch
-from ._tools import Error, PathLike, compile_to_cache
+from ._tools import Error, PathLike, compile_to_cache, spell
 
 Tokens = NDArray[np.int64]
 OnToken = Callable[[int, int], bool | None]
@@ -217,12 +220,31 @@ def compile(
     precision: str | None = None,
     decode: bool = False,
     controls: bool = False,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
     threads: int = 0,
 ) -> Model:
     """Compiles an .onnx or .mlir file with these flags of mod-compile, unless the cache has it, and loads it.
 
-    `controls` runs `--mod-add-controls` first, for `Model.set_controls`.
+    `controls` runs `--mod-add-controls` first, for `Model.set_controls`. A call whose sizes the library refuses
+    compiles an .onnx file again for just those, unless it has changed.
     """
     passes = "mod-add-controls" if controls else None
-    path = compile_to_cache(source, target=target, cpu=cpu, precision=precision, decode=decode, passes=passes)
-    return Model(path, threads)
+
+    def build(file: PathLike, given: Shapes, decode: bool) -> Model:
+        flags = (f"--shape={name}={spell(shape)}" for name, shape in given if name != CONTROLS)
+        path = compile_to_cache(file, *flags, target=target, cpu=cpu, precision=precision, decode=decode, passes=passes)
+        return Model(path, threads)
+
+    model = build(source, tuple((shapes or {}).items()), decode)
+    file = Path(source).absolute()
+    written = file.stat().st_mtime_ns
+
+    @functools.lru_cache(maxsize=8)
+    def specialise(given: Shapes) -> Model | None:
+        try:
+            return build(file, given, decode=False) if file.stat().st_mtime_ns == written else None
+        except (Error, OSError):
+            return None
+
+    model._specialise = specialise
+    return model

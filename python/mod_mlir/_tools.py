@@ -67,7 +67,7 @@ def add_experts(source: PathLike, target: PathLike, **options: Option) -> None:
     run_tool("mod-opt", source, f"--mod-add-experts={spell_options(options)}", "-o", target)
 
 
-def compile_to_cache(source: PathLike, **flags: str | bool | None) -> Path:
+def compile_to_cache(source: PathLike, *more: str, **flags: str | bool | None) -> Path:
     """Runs `mod-compile --cache` with the flags that have a value, and returns the library."""
     given = (f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in flags.items() if value)
-    return Path(run_tool("mod-compile", source, *given, "--cache").removesuffix("\n"))
+    return Path(run_tool("mod-compile", source, *more, *given, "--cache").removesuffix("\n"))

@@ -203,7 +203,6 @@ def test_newer_formats_are_refused(folder):
         ("y = Neg(ghost)", "no input, initializer or earlier node defines 'ghost'"),
         ("y = Reshape(x, i)", "data-dependent shapes are not supported"),
         ("y = Reshape(x, {7, -1, -1})", "expected at most one -1"),
-        ("y = Reshape(x, {2, 7, 3})", "the export seems to have fixed a size"),
         ("y = Add(x, {1.0, 2.0})", "sizes 3 and 2 must be equal"),
         ("y = Concat<axis = 3>(x, x)", "axis 3 is out of range for rank 3"),
         ("y = Gather(x, x)", "expected i32 or i64 indices"),
@@ -227,7 +226,7 @@ def test_newer_formats_are_refused(folder):
         ("y = Dropout(x, #1.0, i)", "expected a constant ratio in [0, 1) in training mode"),
         ("y = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 2>(x)", "no fewer heads than groups"),
         ("y = com.microsoft.GroupQueryAttention<smooth_softmax = 1>(x)", "smooth_softmax is not supported"),
-        ("y = If(i) <then_branch = a () => (x) {}>", "static shapes do not decide"),
+        ("y = If(i) <then_branch = a () => (x) {}>", "a condition that shapes do not decide"),
     ],
 )
 def test_bad_nodes(folder, body, text):

@@ -1,9 +1,29 @@
 //===- mod-compile.cpp - Compiles a model ahead of time -------------------===//
 
 #include "mod/Pipelines/Tool.h"
+#include "llvm/ADT/StringExtras.h"
 
 using namespace mod;
 namespace cl = llvm::cl;
+
+/// Adds `NAME=batch,3,frames` to `shapes`.
+static void parseShape(StringRef text, InputShapes &shapes) {
+  auto [name, list] = text.rsplit('=');
+  require(
+      text.contains('=') && !shapes.contains(name.str()),
+      "option '--shape': expected NAME=DIM,DIM,... once for an input, got '",
+      text, "'");
+  SmallVector<StringRef> dims;
+  list.split(dims, ',', /*MaxSplit=*/-1, /*KeepEmpty=*/!list.empty());
+  Shape &shape = shapes[name.str()];
+  for (StringRef dim : dims) {
+    int64_t size = 0;
+    bool isName = !dim.empty() && llvm::isAlpha(dim[0]);
+    require(isName || (llvm::to_integer(dim, size, 10) && size >= 0),
+            "option '--shape': expected a size or a name, got '", dim, "'");
+    shape.push_back(isName ? Dim::symbol(dim) : size);
+  }
+}
 
 int main(int argc, char **argv) {
   cl::OptionCategory category("mod-compile options");
@@ -43,6 +63,9 @@ int main(int argc, char **argv) {
       "decode",
       cl::desc("Add entries that continue sequences from their caches"),
       cl::cat(category));
+  cl::list<std::string> shapes(
+      "shape", cl::desc("Fix or rename the dynamic dimensions of an input"),
+      cl::value_desc("NAME=DIM,DIM,..."), cl::cat(category));
   cl::opt<bool> cache(
       "cache", cl::desc("Compile into the cache, and print the library's path"),
       cl::cat(category));
@@ -56,6 +79,8 @@ int main(int argc, char **argv) {
     options.decode = decode;
     options.train = train;
     options.recompute = recompute;
+    for (const std::string &shape : shapes)
+      parseShape(shape, options.shapes);
     require(!train.getNumOccurrences() || !train.empty(),
             "option '--train': expected globs of parameters' names");
     // Copies, since linking resets every flag.

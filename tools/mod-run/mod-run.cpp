@@ -122,14 +122,40 @@ struct Request {
 };
 } // namespace
 
+/// Binds the inputs. A library for every size may assume that two are equal, or
+/// that none is 1; an ONNX file is then compiled again for just these sizes.
+static void bind(std::unique_ptr<Runner> &runner, const Request &request) {
+  std::vector<HostTensor> inputs =
+      readInputs(request.inputs, runner->getInputPorts());
+  try {
+    runner->bind(inputs);
+  } catch (const Error &refusal) {
+    if (!isOnnxPath(request.model) || request.step)
+      throw;
+    CompileOptions options = request.target;
+    for (auto [port, input] : llvm::zip(runner->getInputPorts(), inputs))
+      options.shapes[port.name].assign(input.getShape().begin(),
+                                       input.getShape().end());
+    try {
+      runner = std::make_unique<Runner>(
+          compileJustInTime(request.model, options), request.threads);
+    } catch (const Error &) {
+      throw Error(refusal);
+    }
+    runner->bind(inputs);
+  }
+}
+
 static void run(const Request &request) {
   const std::string &model = request.model;
   bool isSource = isOnnxPath(model) || model.ends_with(".mlir");
   require(isSource || !request.hasTarget,
           "--target, --cpu and --precision do not apply to a library");
-  Runner runner(isSource ? compileJustInTime(model, request.target) : model,
-                request.threads);
-  runner.bind(readInputs(request.inputs, runner.getInputPorts()));
+  auto library = std::make_unique<Runner>(
+      isSource ? compileJustInTime(model, request.target) : model,
+      request.threads);
+  bind(library, request);
+  Runner &runner = *library;
   auto runOnce = [&] {
     request.step ? runner.runInSteps(request.step) : runner.run();
   };

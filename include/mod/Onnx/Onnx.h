@@ -9,14 +9,21 @@
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/OwningOpRef.h"
+#include "mod/Support/Dim.h"
 #include "mod/Support/Files.h"
 #include "mod/Support/HostTensor.h"
 
+#include <map>
+
 namespace mod {
+
+/// Dimensions to take instead of the dynamic ones that inputs declare.
+using InputShapes = std::map<std::string, Shape>;
 
 /// Imports a model as `nn` and `mod` ops; its weights go to the context.
 mlir::OwningOpRef<mlir::ModuleOp> importOnnx(llvm::StringRef path,
-                                             mlir::MLIRContext *context);
+                                             mlir::MLIRContext *context,
+                                             const InputShapes &shapes = {});
 
 /// Writes `path`, and `path`.data too if the weights exceed Protobuf's 2 GiB.
 /// Rewrites `module` as it goes.

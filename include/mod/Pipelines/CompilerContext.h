@@ -4,7 +4,7 @@
 #define MOD_PIPELINES_COMPILERCONTEXT_H
 
 #include "mlir/IR/BuiltinOps.h"
-#include "mod/Support/Dim.h"
+#include "mod/Onnx/Onnx.h"
 #include "mod/Support/Error.h"
 #include "mod/Support/Files.h"
 
@@ -24,7 +24,8 @@ public:
   CompilerContext();
 
   /// Imports and raises ONNX, or parses MLIR, with its weights.
-  mlir::OwningOpRef<mlir::ModuleOp> load(StringRef path);
+  mlir::OwningOpRef<mlir::ModuleOp> load(StringRef path,
+                                         const InputShapes &shapes = {});
   /// Returns the text or bytecode of an MLIR file, and loads any weights beside
   /// it.
   std::string readMlir(StringRef path);

@@ -40,6 +40,8 @@ struct CompileOptions {
   std::string train, recompute;
   /// Whether to add the entries that continue sequences from their caches.
   bool decode = false;
+  /// For an ONNX file.
+  InputShapes shapes;
 };
 
 /// The two halves of `--mod-lower`: up to the stage `NN`, and from there to

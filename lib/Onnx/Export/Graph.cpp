@@ -36,6 +36,10 @@ private:
   Name getSize(const Atom *atom);
   Name getSizes(ArrayRef<Dim> dims);
   void bindSymbols(Value value);
+  /// Adds a node, named after `claim`, that fails unless `excess` is all 0.
+  void addCheck(const Name &excess, StringRef claim);
+  void checkAssumptions(mlir::func::FuncOp model);
+  void checkInputs(mlir::func::FuncOp model);
   Name getOnes(ArrayRef<Dim> shape, DType dtype) {
     return w("Expand", {w.scalar(1, dtype), getSizes(shape)});
   }
@@ -111,6 +115,43 @@ Name GraphWriter::getSizes(ArrayRef<Dim> dims) {
   return sizes[toString(dims)] = name;
 }
 
+void GraphWriter::addCheck(const Name &excess, StringRef claim) {
+  Name table = w.list(0);
+  w.label = toText("the model needs ", claim);
+  w("Gather", {table, excess});
+}
+
+/// The ops were simplified for these, and could be wrong without them.
+void GraphWriter::checkAssumptions(mlir::func::FuncOp model) {
+  for (const Dim &slack : getAssumptions(model)) {
+    w.label = "sizes";
+    addCheck(getSize(max(-slack, 0)), toText(slack, " >= 0"));
+  }
+}
+
+/// A size is read from one input, and so the others must agree with it.
+void GraphWriter::checkInputs(mlir::func::FuncOp model) {
+  llvm::DenseSet<const Atom *> read;
+  for (const Atom *symbol : symbols.keys())
+    if (sizes.contains(Dim(symbol).str()))
+      read.insert(symbol);
+  for (Value input : model.getArguments()) {
+    Shape shape = getShape(input);
+    bool isBound = false;
+    for (auto [axis, dim] : llvm::enumerate(shape))
+      dim.forEachSymbol([&](const Atom *symbol) {
+        isBound |= read.contains(symbol) &&
+                   symbols[symbol] != std::pair(names[input], int64_t(axis));
+      });
+    if (!isBound)
+      continue;
+    w.label = "sizes";
+    Name expected = getSizes(shape);
+    addCheck(w("Abs", w("Sub", {w("Shape", names[input]), expected})),
+             toText("'", names[input], "' of shape ", toString(shape)));
+  }
+}
+
 //===----------------------------------------------------------------------===//
 // Ops
 //===----------------------------------------------------------------------===//
@@ -175,12 +216,18 @@ Name GraphWriter::write(ReshapeOp op) {
 
 Name GraphWriter::write(SliceOp op) {
   Dim start = op.getStart().getValue()[0], size = getDim(op, op.getAxis());
-  Dim end = start + (size - 1) * op.getStep() + (op.getStep() > 0 ? 1 : -1);
-  if (op.getStep() < 0) // An end of -1 would mean the last element.
-    end =
-        end == -1 ? Dim(INT64_MIN) : end - getDim(op.getInput(), op.getAxis());
+  Dim extent = getDim(op.getInput(), op.getAxis());
+  int64_t step = op.getStep();
+  // An end of -1 would mean the last element, so a backward one is negative.
+  Dim end = step < 0 ? start + size * step - extent
+                     : start + max((size - 1) * step + 1, 0);
+  if (step == 1)
+    end = start + size;
+  else if (size ==
+           ceilDiv(step < 0 ? start + 1 : extent - start, std::abs(step)))
+    end = step < 0 ? INT64_MIN : INT64_MAX;
   return w("Slice", {names[op.getInput()], getSizes(start), getSizes(end),
-                     w.list(op.getAxis()), w.list(op.getStep())});
+                     w.list(op.getAxis()), w.list(step)});
 }
 
 Name GraphWriter::write(NormOp op) {
@@ -350,12 +397,14 @@ Initializers GraphWriter::write(mlir::func::FuncOp model) {
   while (outermost->getParentOp())
     outermost = outermost->getParentOp();
   outermost->walk([&](WeightOp weight) { w.reserve(weight.getName()); });
+  checkAssumptions(model);
   for (Operation &op : model.front().without_terminator()) {
     auto named = op.getLoc()->findInstanceOf<mlir::NameLoc>();
     w.label = named ? named.getName().str() : op.getName().stripDialect().str();
     Name name = write(&op);
     names[op.getResult(0)] = name;
   }
+  checkInputs(model);
   writeOutputs(model);
   return std::move(initializers);
 }

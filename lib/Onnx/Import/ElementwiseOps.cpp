@@ -1,6 +1,6 @@
 //===- ElementwiseOps.cpp - Arithmetic, logic and activations -------------===//
 
-#include "Node.h"
+#include "Sizes.h"
 
 using namespace mod;
 using namespace mod::importer;
@@ -8,21 +8,34 @@ using namespace mod::nn;
 
 static void registerFunctions(Registry &ops) {
   using Entry = std::pair<StringRef, Fn>;
-  for (auto [name, fn] : std::initializer_list<Entry>{
-           {"Add", Fn::Add},        {"Sub", Fn::Sub},
-           {"Mul", Fn::Mul},        {"Div", Fn::Div},
-           {"Equal", Fn::Eq},       {"Less", Fn::Lt},
-           {"LessOrEqual", Fn::Le}, {"And", Fn::And},
-           {"Or", Fn::Or},          {"Xor", Fn::Xor},
-           {"Not", Fn::Not},        {"Where", Fn::Select},
-           {"Neg", Fn::Neg},        {"Abs", Fn::Abs},
-           {"IsNaN", Fn::IsNan},    {"Floor", Fn::Floor},
-           {"Ceil", Fn::Ceil},      {"Round", Fn::Round},
-           {"Sqrt", Fn::Sqrt},      {"Exp", Fn::Exp},
-           {"Log", Fn::Log},        {"Sin", Fn::Sin},
-           {"Cos", Fn::Cos},        {"Tanh", Fn::Tanh},
-           {"Erf", Fn::Erf},        {"Sigmoid", Fn::Sigmoid},
-           {"Relu", Fn::Relu},      {"com.microsoft.Gelu", Fn::Gelu}})
+  for (auto [name, fn] :
+       std::initializer_list<Entry>{{"Add", Fn::Add},
+                                    {"Sub", Fn::Sub},
+                                    {"Mul", Fn::Mul},
+                                    {"Equal", Fn::Eq},
+                                    {"Less", Fn::Lt},
+                                    {"LessOrEqual", Fn::Le},
+                                    {"And", Fn::And},
+                                    {"Or", Fn::Or},
+                                    {"Xor", Fn::Xor},
+                                    {"Not", Fn::Not},
+                                    {"Where", Fn::Select},
+                                    {"Neg", Fn::Neg},
+                                    {"Abs", Fn::Abs},
+                                    {"IsNaN", Fn::IsNan},
+                                    {"Floor", Fn::Floor},
+                                    {"Ceil", Fn::Ceil},
+                                    {"Round", Fn::Round},
+                                    {"Sqrt", Fn::Sqrt},
+                                    {"Exp", Fn::Exp},
+                                    {"Log", Fn::Log},
+                                    {"Sin", Fn::Sin},
+                                    {"Cos", Fn::Cos},
+                                    {"Tanh", Fn::Tanh},
+                                    {"Erf", Fn::Erf},
+                                    {"Sigmoid", Fn::Sigmoid},
+                                    {"Relu", Fn::Relu},
+                                    {"com.microsoft.Gelu", Fn::Gelu}})
     ops[name] = [fn](Node &n) {
       n.input(0);
       return n.combine(
@@ -55,16 +68,36 @@ static Value importPow(Node &n) {
   return n.cast(n.map(Fn::Round, power), getElement(base));
 }
 
+/// A size that may be negative truncates, which takes a shortcut to undo.
+static Value divide(Node &n, Fn fn) {
+  Value result = n.combine(fn, {n.input(0), n.input(1)});
+  if (isFloat(result) || !evaluateAll(result))
+    return result;
+  for (const Dim &dividend : evaluateSizes(n, n.input(0)).value_or(Shape()))
+    n.takesShortcut(dividend);
+  Shape sizes = n.toDims(result);
+  return n.constant(SmallVector<Scalar>(sizes.begin(), sizes.end()),
+                    getShape(result), getElement(result));
+}
+
 static Value importMod(Node &n) {
+  if (n.getInt("fmod", 0))
+    return divide(n, Fn::Rem);
+  // The result takes the divisor's sign.
   Value divisor = n.input(1);
   Value rest = n.combine(Fn::Rem, {n.input(0), divisor});
-  if (n.getInt("fmod", 0))
-    return rest;
-  // The result takes the divisor's sign.
+  if (!isFloat(rest) && evaluateAll(rest)) {
+    Shape shape = getShape(rest);
+    Shape a = n.toDims(n.broadcast(n.input(0), shape));
+    Shape b = n.toDims(n.broadcast(divisor, shape));
+    SmallVector<Scalar> sizes;
+    for (auto [x, y] : llvm::zip(a, b))
+      if (y != 0 && y.isNonNegative())
+        sizes.push_back(floorMod(x, y));
+    if (sizes.size() == a.size())
+      return n.constant(sizes, shape, getElement(rest));
+  }
   Value differs = n.map(Fn::Xor, {n.less(rest, 0), n.less(divisor, 0)});
-  if (std::optional<SmallVector<Scalar>> known = evaluateAll(n.less(rest, 0)))
-    if (getSplat(divisor) > 0 && llvm::count(*known, Scalar(Dim(1))) == 0)
-      return rest;
   Value wraps = n.map(Fn::And, {differs, n.map(Fn::Not, n.equal(rest, 0))});
   return n.select(wraps, n.add(rest, divisor), rest);
 }
@@ -161,6 +194,7 @@ void importer::registerElementwiseOps(Registry &ops) {
     return n.div(fold(n, Fn::Add), n.inputs.size());
   };
   ops["Pow"] = importPow;
+  ops["Div"] = [](Node &n) { return divide(n, Fn::Div); };
   ops["Mod"] = importMod;
   ops["Clip"] = importClip;
   ops["IsInf"] = importIsInf;

@@ -1,6 +1,6 @@
 //===- Import.cpp - Walking an ONNX graph ---------------------------------===//
 //
-// Functions are inlined, and so is the branch of an `If` that shapes decide. A
+// Functions are inlined, and so are the branches of an `If` on sizes. A
 // graph whose `If` tests an input, as a merged decoder's does, is imported once
 // for each answer. Shapes are inferred: the ones that a file declares are often
 // wrong.
@@ -10,6 +10,7 @@
 #include "Limits.h"
 #include "Quantized.h"
 #include "Schema.h"
+#include "Sizes.h"
 #include "Subsets.h"
 #include "Weights.h"
 #include "mod/Dialect/Mod/ModOps.h"
@@ -18,7 +19,6 @@
 using namespace mod;
 using namespace mod::importer;
 
-using Substitutions = llvm::MapVector<const Atom *, Dim>;
 using Attributes = std::map<std::string, const onnx::AttributeProto *>;
 
 namespace {
@@ -29,8 +29,21 @@ struct Choice {
 };
 
 /// What an attempt to import learns too late for the ops that it has built: an
-/// equality of sizes, or that an `If` needs a choice.
-using Discovery = std::variant<Equality, Choice>;
+/// equality of sizes, slacks to assume, or that an `If` needs a choice.
+using Discovery = std::variant<Equality, Shape, Choice>;
+
+/// What the caller says about sizes, and what the attempts so far have learnt.
+struct Knowledge {
+  InputShapes shapes;
+  llvm::MapVector<const Atom *, Dim> substitutions;
+  Shape assumptions;
+
+  Dim substitute(Dim dim) const {
+    for (const auto &[symbol, value] : substitutions)
+      dim = dim.replace(Dim(symbol), value);
+    return dim;
+  }
+};
 
 /// The names that a graph or a function body can use.
 struct Scope {
@@ -57,7 +70,7 @@ public:
         builder(module.getBodyRegion()), weights(!schema.hasExplicitTies()) {}
   /// Stops at a discovery, and leaves the module unfinished.
   std::optional<Discovery> importModel(const onnx::GraphProto &graph,
-                                       const Substitutions &substitutions);
+                                       const Knowledge &knowledge);
 
 private:
   Results importGraph(const onnx::GraphProto &graph, Scope &scope);
@@ -66,6 +79,8 @@ private:
                   Scope &scope);
   Results call(const onnx::FunctionProto &function, Node &node, Scope inner);
   Results importIf(Node &node, const Attributes &branches, const Scope &scope);
+  Results importBoth(Node &node, const Dim &condition,
+                     function_ref<Results(bool)> importBranch);
   Attribute decode(const onnx::AttributeProto &attribute, Node &node,
                    StringRef owner);
   mlir::Location locate(StringRef name) {
@@ -82,6 +97,7 @@ private:
   QuantizedValues quantized;
   Limits limits;
   unsigned callDepth = 0;
+  llvm::SmallVector<Shape, 0> shortcuts;
   std::optional<Discovery> discovery;
 };
 } // namespace
@@ -134,22 +150,78 @@ Results Importer::call(const onnx::FunctionProto &function, Node &node,
   return results;
 }
 
-Results Importer::importIf(Node &node, const Attributes &branches,
-                           const Scope &scope) {
-  std::optional<double> known = nn::getSplat(node.input(0));
-  if (!known) {
-    auto input = llvm::dyn_cast<mlir::BlockArgument>(node.input(0));
-    require(!choice && input && nn::isBool(input) &&
-                product(nn::getShape(input)) == 1,
-            "a condition that static shapes do not decide is not supported, "
-            "unless it is the model's one boolean input");
-    discovery = Choice{nn::getInputName(model, input.getArgNumber())};
+/// `a` if `condition` is 1, and `b` if it is 0. They may differ in size.
+static Value choose(Node &n, const Dim &condition, Value a, Value b) {
+  Shape shape = nn::getShape(a);
+  Value zero = n.scalar(Dim(0), nn::getElement(a));
+  for (auto [axis, size] : llvm::enumerate(shape)) {
+    Dim other = nn::getDim(b, int64_t(axis));
+    a = n.pad(a, int64_t(axis), 0, max(size, other) - size, zero);
+    b = n.pad(b, int64_t(axis), 0, max(size, other) - other, zero);
+    size = other + (size - other) * condition;
+  }
+  Value holds = n.less(0, n.scalar(condition, n.builder.getI64Type()));
+  Value result = n.select(holds, a, b);
+  for (auto [axis, size] : llvm::enumerate(shape))
+    result = n.slice(result, int64_t(axis), 0, size);
+  return result;
+}
+
+/// Computes both branches, and chooses between their results. Where that would
+/// cost the usual sizes something, the model assumes their branch instead.
+Results Importer::importBoth(Node &node, const Dim &condition,
+                             function_ref<Results(bool)> importBranch) {
+  constexpr int64_t usualSize = 8;
+  bool usual =
+      condition.substitute([](const Atom *) { return Dim(usualSize); }) != 0;
+  Results first = importBranch(usual), second;
+  if (discovery)
+    return {};
+  size_t assumed = nn::getAssumptions(model).size();
+  try {
+    second = importBranch(!usual);
+  } catch (const Error &) {
+    second.clear();
+  }
+  auto areAlike = [](Value a, Value b) {
+    return nn::getRank(a) == nn::getRank(b) &&
+           nn::getElement(a) == nn::getElement(b);
+  };
+  if (discovery || nn::getAssumptions(model).size() != assumed ||
+      !std::ranges::equal(first, second, areAlike)) {
+    discovery = Shape{usual ? condition - 1 : -condition};
     return {};
   }
-  auto branch = branches.find(*known != 0 ? "then_branch" : "else_branch");
-  require(branch != branches.end() && branch->second, "a branch is missing");
-  Scope inner{&scope, scope.attributes, scope.prefix};
-  return importGraph(branch->second->g(), inner);
+  node.takesShortcut(usual ? condition - 1 : -condition);
+  for (auto [a, b] : llvm::zip(first, second))
+    a = usual ? choose(node, condition, a, b) : choose(node, condition, b, a);
+  return first;
+}
+
+Results Importer::importIf(Node &node, const Attributes &branches,
+                           const Scope &scope) {
+  auto importBranch = [&](bool taken) {
+    auto branch = branches.find(taken ? "then_branch" : "else_branch");
+    require(branch != branches.end() && branch->second, "a branch is missing");
+    Scope inner{&scope, scope.attributes, scope.prefix};
+    return importGraph(branch->second->g(), inner);
+  };
+  Value flag = node.input(0);
+  bool isFlag = nn::isBool(flag) && product(nn::getShape(flag)) == 1;
+  if (auto known = isFlag ? evaluateSizes(node, flag) : std::nullopt) {
+    const Dim &condition = known->front();
+    if (follows(condition - 1, nn::getAssumptions(model)))
+      return importBranch(true);
+    return follows(-condition, nn::getAssumptions(model))
+               ? importBranch(false)
+               : importBoth(node, condition, importBranch);
+  }
+  auto input = llvm::dyn_cast<mlir::BlockArgument>(flag);
+  require(!choice && input && isFlag,
+          "a condition that shapes do not decide is not supported, unless it "
+          "is the model's one boolean input");
+  discovery = Choice{nn::getInputName(model, input.getArgNumber())};
+  return {};
 }
 
 static StringRef getFirstOutput(const onnx::NodeProto &proto) {
@@ -159,6 +231,7 @@ static StringRef getFirstOutput(const onnx::NodeProto &proto) {
 void Importer::importNode(const onnx::NodeProto &proto, Node &node,
                           StringRef name, Scope &scope) {
   node.quantized = &quantized;
+  node.shortcuts = &shortcuts;
   node.opset = schema.getOpset();
   node.followsCache = choice && choice->value;
   node.outputCount = proto.output_size();
@@ -194,7 +267,7 @@ void Importer::importNode(const onnx::NodeProto &proto, Node &node,
   } else {
     results = importIf(node, attributes, scope);
   }
-  if (discovery || node.equality)
+  if (discovery || node.equality || !node.needed.empty())
     return;
   limits.addNode(proto.op_type(), node.inputs, results);
   for (auto [i, output] : llvm::enumerate(proto.output())) {
@@ -214,12 +287,16 @@ void Importer::importNodes(const Nodes &nodes, Scope &scope) {
     try {
       importNode(proto, node, name, scope);
     } catch (const Error &error) {
-      // With one size under two names, only the next attempt can judge it.
-      require(node.equality.has_value(), "node '", name, "' (",
+      // Only the next attempt can judge a size that has a simpler name.
+      if (!node.equality && node.needed.empty() && !shortcuts.empty())
+        node.needed = shortcuts.back();
+      require(node.equality || !node.needed.empty(), "node '", name, "' (",
               Schema::getName(proto), "): ", error.what());
     }
     if (node.equality)
       discovery = *node.equality;
+    else if (!node.needed.empty())
+      discovery = node.needed;
     if (discovery)
       return;
   }
@@ -248,8 +325,18 @@ Results Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
   return results;
 }
 
+/// Replaces the dynamic dimensions of `shape` by the caller's.
+static void overrideShape(Shape &shape, ArrayRef<Dim> given) {
+  auto agree = [](const Dim &declared, const Dim &wanted) {
+    return !declared.isConstant() || declared == wanted;
+  };
+  require(std::ranges::equal(shape, given, agree), "expected shape ",
+          toString(shape), ", got ", toString(given));
+  shape.assign(given.begin(), given.end());
+}
+
 static Type getInputType(const onnx::ValueInfoProto &input,
-                         const Substitutions &substitutions,
+                         const Knowledge &knowledge,
                          mlir::MLIRContext *context) try {
   const onnx::TypeProto::Tensor &tensor = input.type().tensor_type();
   require(tensor.has_shape(), "expected a tensor of known rank");
@@ -262,10 +349,12 @@ static Type getInputType(const onnx::ValueInfoProto &input,
                               : declared.dim_param());
     if (declared.has_dim_value() && declared.dim_value() >= 0)
       dim = declared.dim_value();
-    for (const auto &[symbol, value] : substitutions)
-      dim = dim.replace(Dim(symbol), value);
     shape.push_back(dim);
   }
+  if (knowledge.shapes.contains(input.name()))
+    overrideShape(shape, knowledge.shapes.at(input.name()));
+  for (Dim &dim : shape)
+    dim = knowledge.substitute(dim);
   return nn::getTensorType(
       shape, getElementType(getDTypeFromOnnx(tensor.elem_type()), context));
 } catch (const Error &error) {
@@ -296,9 +385,8 @@ static void loosenUnusedInputs(mlir::func::FuncOp model) {
                                               model.getResultTypes()));
 }
 
-std::optional<Discovery>
-Importer::importModel(const onnx::GraphProto &graph,
-                      const Substitutions &substitutions) {
+std::optional<Discovery> Importer::importModel(const onnx::GraphProto &graph,
+                                               const Knowledge &knowledge) {
   model = mlir::func::FuncOp::create(builder, module.getLoc(), "main",
                                      builder.getFunctionType({}, {}));
   builder.setInsertionPointToEnd(model.addEntryBlock());
@@ -311,7 +399,7 @@ Importer::importModel(const onnx::GraphProto &graph,
                      [&](auto &t) { return t.name() == input.name(); }))
       continue;
     unsigned index = model.getNumArguments();
-    Type type = getInputType(input, substitutions, builder.getContext());
+    Type type = getInputType(input, knowledge, builder.getContext());
     std::ignore = model.insertArgument(index, type, {}, locate(input.name()));
     model.setArgAttr(index, nn::nameAttr, builder.getStringAttr(input.name()));
     Value value = model.getArgument(index);
@@ -322,6 +410,9 @@ Importer::importModel(const onnx::GraphProto &graph,
     }
     scope.values[input.name()] = value;
   }
+  for (const Dim &slack : knowledge.assumptions)
+    if (Dim current = knowledge.substitute(slack); !current.isAtMost(-1))
+      nn::assumeNonNegative(model, current);
   Results results = importGraph(graph, scope);
   if (discovery)
     return discovery;
@@ -360,30 +451,42 @@ static void importMetadata(const onnx::ModelProto &proto,
 }
 
 mlir::OwningOpRef<mlir::ModuleOp> mod::importOnnx(StringRef path,
-                                                  mlir::MLIRContext *context) {
+                                                  mlir::MLIRContext *context,
+                                                  const InputShapes &shapes) {
   context->loadDialect<mlir::func::FuncDialect, ModDialect>();
   auto proto = std::make_shared<onnx::ModelProto>();
   readMessage(path, *proto, "model");
   require(proto->graph().output_size() && proto->opset_import_size(), path,
           " is truncated, or not an ONNX model");
   try {
+    for (const auto &entry : shapes)
+      require(llvm::any_of(proto->graph().input(),
+                           [&](auto &in) { return in.name() == entry.first; }),
+              "option '--shape': the model has no input '", entry.first, "'");
     Schema schema(*proto);
     TensorReader tensors(proto, path);
     std::optional<Choice> choice;
     auto importBranch = [&]() {
-      for (Substitutions substitutions;;) {
+      for (Knowledge knowledge{shapes};;) {
         mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(
             mlir::FileLineColLoc::get(context, path, 0, 0));
         std::optional<Discovery> discovery =
             Importer(schema, tensors, *module, choice)
-                .importModel(proto->graph(), substitutions);
+                .importModel(proto->graph(), knowledge);
         if (!discovery)
           return module;
         if (auto *equality = std::get_if<Equality>(&*discovery)) {
-          substitutions[equality->symbol] = equality->value;
+          knowledge.substitutions[equality->symbol] = equality->value;
+        } else if (auto *slacks = std::get_if<Shape>(&*discovery)) {
+          size_t known = knowledge.assumptions.size();
+          for (const Dim &slack : *slacks)
+            if (!llvm::is_contained(knowledge.assumptions, slack))
+              knowledge.assumptions.push_back(slack);
+          require(knowledge.assumptions.size() > known,
+                  "the sizes that it needs contradict each other");
         } else {
           choice = std::get<Choice>(*discovery);
-          substitutions.clear();
+          knowledge = {shapes};
         }
       }
     };

@@ -45,11 +45,20 @@ static Value importGather(Node &n) {
   Value result = n.take(x, indices, axis);
   // A table that is read at every position limits the length.
   Index index = getGeneralIndex(getShape(indices));
-  if (std::optional<Scalar> known = evaluate(indices, index))
-    for (auto [position, length] : llvm::zip(index, getShape(indices)))
-      if (Dim start = std::get<Dim>(*known) - position;
-          start.getConstant() >= 0)
-        n.assumeAtMost(start + length, getDim(x, axis));
+  std::optional<Scalar> known = evaluate(indices, index);
+  if (!known)
+    return result;
+  const Dim &read = std::get<Dim>(*known);
+  for (auto [position, length] : llvm::zip(index, getShape(indices)))
+    if (Dim start = read - position; start.getConstant() >= 0)
+      n.assumeAtMost(start + length, getDim(x, axis));
+  // So does one that is read at a size, as in the checks that we write.
+  if (product(getShape(indices)) == 1 && !read.isConstant() &&
+      read.isNonNegative()) {
+    const Atom *atom = read.getTerms()[0].atoms[0];
+    n.assumeAtMost(read == max(atom->lhs, 0) ? atom->lhs : read,
+                   getDim(x, axis) - 1);
+  }
   return result;
 }
 
@@ -196,6 +205,7 @@ static Value importGatherElements(Node &n) {
 static Value importOneHot(Node &n) {
   Value indices = n.toI64(n.input(0)), values = n.input(2);
   Dim depth = n.toDim(n.input(1));
+  n.assumeAtMost(0, depth);
   int64_t axis = normalizeAxis(n.getInt("axis", -1), getRank(indices) + 1);
   Value wrapped = n.select(n.less(indices, 0), n.add(indices, depth), indices);
   Value classes = n.iota(depth, getRank(indices) - axis);

@@ -1,6 +1,6 @@
 //===- LayoutOps.cpp - Constants, shapes and rearrangement ----------------===//
 
-#include "Node.h"
+#include "Sizes.h"
 
 using namespace mod;
 using namespace mod::importer;
@@ -37,6 +37,26 @@ static Value importShape(Node &n) {
       ArrayRef(shape).slice(start, std::max<int64_t>(end - start, 0)));
 }
 
+/// `dim`, if no input is empty.
+static Dim grow(const Dim &dim) {
+  return dim.substitute([](const Atom *symbol) { return Dim(symbol) + 1; });
+}
+
+/// Assumes those of `slacks` that only an empty input would break. Routing and
+/// decoding need `x[:, -1:]` to have one token, and not min(S, 1).
+static void assumeNotEmpty(Node &n, ArrayRef<Dim> slacks) {
+  for (const Dim &slack : slacks)
+    if (grow(slack).isNonNegative())
+      n.assumeAtMost(0, slack);
+}
+
+static Dim clampCount(Node &n, const Dim &count) {
+  if (count.isAtMost(0))
+    return 0;
+  assumeNotEmpty(n, count);
+  return n.takesShortcut(count) ? count : max(count, 0);
+}
+
 static Value importRange(Node &n) {
   Value start = n.input(0), limit = n.input(1), step = n.input(2);
   Dim count;
@@ -45,21 +65,18 @@ static Value importRange(Node &n) {
         std::ceil((*getSplat(limit) - *getSplat(start)) / *getSplat(step));
     require(steps < 0x1p62, "its length is not finite");
     count = int64_t(std::max(steps, 0.0));
+  } else if (isFloat(start)) {
+    Type f64 = n.builder.getF64Type();
+    Value span = n.cast(n.sub(limit, start), f64);
+    count = n.toDim(n.map(Fn::Ceil, n.div(span, n.cast(step, f64))));
   } else {
-    // A float range of symbolic length has bounds that were cast from sizes.
-    auto toSize = [&](Value x) {
-      MapOp cast = getMap(x, Fn::Cast);
-      double known = getSplat(x).value_or(0);
-      require(known == std::floor(known), "expected whole numbers, got ",
-              known);
-      return n.toDim(cast && !isFloat(cast.getInputs()[0]) ? cast.getInputs()[0]
-                                                           : x);
-    };
-    Dim span = toSize(limit) - toSize(start), delta = toSize(step);
-    count = delta.isAtMost(0) ? ceilDiv(-span, -delta) : ceilDiv(span, delta);
-    n.assumeAtMost(0, count);
+    Dim span = n.toDim(limit) - n.toDim(start), delta = n.toDim(step);
+    Dim sign = delta.isAtMost(0) ? -1 : 1;
+    n.assumeAtMost(1, delta * sign);
+    count = ceilDiv(span * sign, delta * sign);
   }
-  return n.add(n.mul(n.cast(n.iota(count), getElement(start)), step), start);
+  Value steps = n.cast(n.iota(clampCount(n, count)), getElement(start));
+  return n.add(n.mul(steps, step), start);
 }
 
 static Value importReshape(Node &n) {
@@ -72,21 +89,26 @@ static Value importReshape(Node &n) {
   Dim count = product(getShape(x));
   require(llvm::count(shape, -1) <= 1, "expected at most one -1 in ",
           toString(shape));
-  if (Dim *free = llvm::find(shape, -1); free != shape.end()) {
+  Dim *free = llvm::find(shape, -1);
+  if (free != shape.end()) {
     *free = 1;
     *free = floorDiv(count, product(shape));
   }
+  for (const Dim &dim : shape)
+    if (!llvm::is_contained(getShape(x), dim))
+      n.assumeAtMost(0, dim);
   // A tracing exporter can write its example's sizes into the target.
-  bool isBaked = count.getTerms().size() == 1 &&
+  bool isBaked = free == shape.end() && count.getTerms().size() == 1 &&
                  product(shape).getTerms().size() == 1 &&
                  count.getDegree() != product(shape).getDegree();
   // That is no mistake in a merged decoder's step, which takes one token.
   bool isStep = n.followsCache &&
                 count.divideExactly(product(shape)).value_or(0).getSymbol();
   if (isBaked && !isStep && count.getDegree() > 1)
-    fail(
-        "cannot reshape ", toString(getShape(x)), " to ", toString(shape),
-        "; the export seems to have fixed a size that its inputs call dynamic");
+    mlir::emitWarning(n.loc)
+        << "the export seems to have fixed a size that its inputs call "
+           "dynamic: it reshapes "
+        << toString(getShape(x)) << " to " << toString(shape);
   Dim from = count, to = product(shape);
   for (const Dim &dim : shape) {
     if (std::optional<Dim> rest = from.divideExactly(dim)) {
@@ -120,6 +142,9 @@ static Value importSqueeze(Node &n) {
       n.unify(getDim(x, axis), 1);
     else
       shape.push_back(getDim(x, axis));
+    // A size of 1 would give another rank.
+    if (!axes && !drops)
+      n.assumeAtMost(1, isNonZero(getDim(x, axis) - 1));
   }
   return n.reshape(x, shape);
 }
@@ -137,7 +162,7 @@ static Value importUnsqueeze(Node &n) {
 }
 
 static Value importTile(Node &n) {
-  Shape repeats = n.toDims(n.input(1)), spread, copies, result;
+  Shape repeats = n.toShape(n.input(1)), spread, copies, result;
   require(int64_t(repeats.size()) == getRank(n.input(0)),
           "expected one repeat per axis");
   for (auto [count, dim] : llvm::zip(repeats, getShape(n.input(0)))) {
@@ -163,24 +188,43 @@ static Value importConcat(Node &n) {
   return n.concat(parts, axis);
 }
 
-/// Where a slice bound lies on an axis, clamped to [`low`, `extent` + `low`].
-/// Clamping a symbolic bound would make S stop being S, so that is assumed to
-/// be needless.
-static Dim resolveBound(Node &n, const Dim &bound, const Dim &extent,
-                        int64_t low) {
-  std::optional<int64_t> constant = bound.getConstant();
-  if (constant && (*constant >= INT32_MAX || *constant <= -INT32_MAX))
-    return *constant > 0 ? extent + low : Dim(low);
+namespace {
+/// Where a slice starts or ends on an axis.
+struct Bound {
+  /// Clamps to [`low`, `high`].
+  Bound(Node &n, Dim given, const Dim &extent, const Dim &low, const Dim &high);
+
+  /// They are equal unless `sign` or one of `slacks` is negative.
+  Dim exact, simple, sign;
+  Shape slacks;
+};
+} // namespace
+
+Bound::Bound(Node &n, Dim given, const Dim &extent, const Dim &low,
+             const Dim &high) {
   // max(1 - S, 0) is 0 for any length but 0, and must be known to be.
-  Dim ifNotEmpty = bound.substitute([](const Atom *s) { return Dim(s) + 1; });
-  if (!constant && ifNotEmpty.isConstant())
-    return resolveBound(n, n.unify(bound, ifNotEmpty), extent, low);
-  Dim position = bound.isAtMost(0) && bound != 0 ? bound + extent : bound;
+  if (Dim usual = grow(given); usual != given && usual.isConstant()) {
+    n.assumeAtMost(given, usual);
+    n.assumeAtMost(usual, given);
+    given = usual;
+  }
+  std::optional<int64_t> constant = given.getConstant();
+  if (constant && (*constant >= INT32_MAX || *constant <= -INT32_MAX)) {
+    exact = simple = *constant > 0 ? high : low;
+    return;
+  }
+  bool fromEnd = constant ? *constant < 0 : given.isAtMost(1);
+  simple = fromEnd ? given + extent : given;
+  // Minus 0 counts from the start.
+  Dim position =
+      simple == 0 && given.isAtMost(0) ? 0 : given + extent * isLess(given, 0);
+  exact = simplify(min(max(position, low), high), getAssumptions(n.model));
   if (constant && (extent.isConstant() || std::abs(*constant) > 1))
-    return *constant < 0 ? max(position, low) : min(position, extent + low);
-  n.assumeAtMost(low, position);
-  n.assumeAtMost(position, extent + low);
-  return position;
+    simple = exact;
+  if (simple != exact)
+    slacks = {fromEnd ? simple - low : simple, high - simple};
+  if (simple != exact && fromEnd)
+    sign = -given - 1;
 }
 
 static Value importSlice(Node &n) {
@@ -197,14 +241,24 @@ static Value importSlice(Node &n) {
     require(step != 0 && step > -INT32_MAX, "a step of ", step,
             " is not valid");
     Dim extent = getDim(x, axis);
-    Dim first = resolveBound(n, start, extent, step < 0 ? -1 : 0);
-    Dim span = resolveBound(n, end, extent, step < 0 ? -1 : 0) - first;
+    Dim high = step < 0 ? extent - 1 : extent;
+    Bound first(n, start, extent, 0, high);
+    Bound last(n, end, extent, step < 0 ? -1 : 0, high);
+    Shape slacks = first.slacks;
+    slacks.append(last.slacks);
+    assumeNotEmpty(n, slacks);
+    slacks.append({first.sign, last.sign});
+    bool fits = n.takesShortcut(slacks);
+    Dim from = fits ? first.simple : first.exact;
+    Dim span = (fits ? last.simple : last.exact) - from;
     Dim size = ceilDiv(step < 0 ? -span : span,
                        std::min<int64_t>(std::abs(step), INT32_MAX));
-    if (size.isAtMost(0))
-      size = 0;
-    n.assumeAtMost(0, size);
-    x = n.slice(x, axis, first, size, step);
+    size = fits ? clampCount(n, size)
+                : simplify(max(size, 0), getAssumptions(n.model));
+    for (const Dim &place : {from, from + (size - 1) * step})
+      if (place.isAtMost(-1) || extent.isAtMost(place))
+        size = 0;
+    x = n.slice(x, axis, from, size, step);
   }
   return x;
 }
@@ -223,6 +277,12 @@ static Results importSplit(Node &n) {
   return n.split(x, axis, sizes);
 }
 
+/// Folds `index` into [0, `last`], as often as it takes.
+static Value reflect(Node &n, Value index, const Dim &last) {
+  Value phase = n.map(Fn::Rem, {n.map(Fn::Abs, index), max(last * 2, 1)});
+  return n.sub(last, n.map(Fn::Abs, n.sub(last, phase)));
+}
+
 static Value importPad(Node &n) {
   Value x = n.input(0);
   StringRef mode = n.getChoice("mode", {"constant", "reflect", "edge", "wrap"});
@@ -234,10 +294,16 @@ static Value importPad(Node &n) {
                              : n.scalar(Dim(0), getElement(x));
   for (auto [i, axis] : llvm::enumerate(axes)) {
     Dim before = pads[i], after = pads[i + axes.size()];
-    Dim head = max(-before, 0), tail = max(-after, 0);
-    x = n.slice(x, axis, head, getDim(x, axis) - head - tail);
-    before = max(before, 0);
-    after = max(after, 0);
+    n.takesShortcut({before, after});
+    auto getExcess = [&](const Dim &pad) {
+      return simplify(max(pad, 0), getAssumptions(n.model));
+    };
+    Dim head = getExcess(-before), tail = getExcess(-after);
+    before = getExcess(before);
+    after = getExcess(after);
+    Dim kept = getDim(x, axis) - head - tail;
+    n.assumeAtMost(0, kept);
+    x = n.slice(x, axis, head, kept);
     Dim extent = getDim(x, axis);
     if (mode == "constant" || before + after == 0) {
       x = n.pad(x, axis, before, after, fill);
@@ -249,8 +315,7 @@ static Value importPad(Node &n) {
     else if (mode == "wrap")
       index = n.map(Fn::Rem, {n.add(index, extent * before), extent});
     else
-      index = n.sub(extent - 1,
-                    n.map(Fn::Abs, n.sub(extent - 1, n.map(Fn::Abs, index))));
+      index = reflect(n, index, extent - 1);
     x = n.take(x, index, axis);
   }
   return x;
@@ -261,7 +326,7 @@ void importer::registerLayoutOps(Registry &ops) {
   ops["ConstantOfShape"] = [](Node &n) {
     Value fill =
         n.find<Value>("value").value_or(n.scalar(0.0, n.builder.getF32Type()));
-    return n.broadcast(n.reshape(fill, {}), n.toDims(n.input(0)));
+    return n.broadcast(n.reshape(fill, {}), n.toShape(n.input(0)));
   };
   ops["Shape"] = importShape;
   ops["Size"] = [](Node &n) {
@@ -279,7 +344,7 @@ void importer::registerLayoutOps(Registry &ops) {
                        n.find<SmallVector<int64_t>>("perm").value_or(reversed));
   };
   ops["Expand"] = [](Node &n) {
-    Shape shape = n.unifyShapes(getShape(n.input(0)), n.toDims(n.input(1)));
+    Shape shape = n.unifyShapes(getShape(n.input(0)), n.toShape(n.input(1)));
     return n.broadcast(n.conform(n.input(0), shape), shape);
   };
   ops["Tile"] = importTile;

@@ -2,6 +2,7 @@
 
 #include "Node.h"
 
+#include "Sizes.h"
 #include "llvm/Support/InterleavedRange.h"
 
 using namespace mod;
@@ -61,38 +62,23 @@ void Node::checkAttributesUnderstood() const {
             "' is not supported");
 }
 
-static SmallVector<Scalar> evaluateOrFail(Value tensor) {
-  std::optional<SmallVector<Scalar>> elements = evaluateAll(tensor);
-  require(elements.has_value(),
-          "it needs a shape or an index that follows from the inputs' shapes "
-          "alone; data-dependent shapes are not supported");
+template <typename Elements>
+static Elements getOrFail(std::optional<Elements> elements) {
+  if (!elements)
+    fail("it needs a shape or an index that follows from the inputs' shapes "
+         "alone; data-dependent shapes are not supported");
   return *elements;
 }
 
-/// Drops a min or a max that the model's limits decide, as in min(S, 1024).
-static Dim simplify(const Dim &dim, ArrayRef<Dim> assumptions) {
-  auto isAtMost = [&](const Dim &a, const Dim &b) {
-    return llvm::any_of(
-        assumptions, [&](const Dim &slack) { return a.isAtMost(b - slack); });
-  };
-  for (const Dim::Term &term : dim.getTerms()) {
-    const Atom *atom = term.atoms.size() == 1 ? term.atoms[0] : nullptr;
-    if (!atom || (atom->kind != Atom::Min && atom->kind != Atom::Max))
-      continue;
-    for (const auto &[low, high] :
-         {std::pair(atom->lhs, atom->rhs), {atom->rhs, atom->lhs}})
-      if (isAtMost(low, high))
-        return dim + ((atom->kind == Atom::Min ? low : high) - Dim(atom)) *
-                         term.coefficient;
-  }
-  return dim;
+Shape Node::toDims(Value tensor) {
+  return getOrFail(evaluateSizes(*this, toI64(tensor)));
 }
 
-Shape Node::toDims(Value tensor) {
-  return llvm::map_to_vector(
-      evaluateOrFail(toI64(tensor)), [&](const Scalar &size) {
-        return simplify(std::get<Dim>(size), getAssumptions(model));
-      });
+Shape Node::toShape(Value tensor) {
+  Shape shape = toDims(tensor);
+  for (const Dim &size : shape)
+    assumeAtMost(0, size);
+  return shape;
 }
 
 Dim Node::toDim(Value tensor) { return toDims(reshape(tensor, Dim(1)))[0]; }
@@ -111,13 +97,27 @@ SmallVector<double> Node::toFloats(Value tensor) {
                                [&](int64_t i) { return data.getFloat(i); });
   }
   return llvm::map_to_vector(
-      evaluateOrFail(cast(tensor, builder.getF64Type())),
+      getOrFail(evaluateAll(cast(tensor, builder.getF64Type()))),
       [](const Scalar &s) { return std::get<double>(s); });
 }
 
 void Node::assumeAtMost(const Dim &a, const Dim &b) {
   require(!b.isAtMost(a - 1), "expected ", a, " to be at most ", b);
-  assumeNonNegative(model, b - a);
+  if (!follows(b - a, getAssumptions(model)))
+    assumeNonNegative(model, b - a);
+}
+
+bool Node::takesShortcut(ArrayRef<Dim> slacks) {
+  Shape open = llvm::filter_to_vector(slacks, [&](const Dim &slack) {
+    return !follows(slack, getAssumptions(model));
+  });
+  auto isFalse = [&](const Dim &slack) {
+    return follows(-slack - 1, getAssumptions(model));
+  };
+  if (!open.empty() && llvm::none_of(open, isFalse) &&
+      !llvm::is_contained(*shortcuts, open))
+    shortcuts->push_back(open);
+  return open.empty();
 }
 
 Dim Node::unify(const Dim &a, const Dim &b) {
@@ -125,6 +125,12 @@ Dim Node::unify(const Dim &a, const Dim &b) {
     return a;
   require(!a.isAtMost(b - 1) && !b.isAtMost(a - 1), "sizes ", a, " and ", b,
           " must be equal");
+  Dim difference = simplify(a - b, {});
+  for (const Shape &slacks : *shortcuts)
+    if (simplify(difference, slacks) != difference)
+      needed.append(slacks);
+  if (!needed.empty())
+    return a;
   // Of two symbols, keep the name that the earlier input has.
   llvm::SetVector<const Atom *> symbols;
   for (Value argument : model.getArguments())
@@ -203,6 +209,7 @@ SmallVector<Value> Node::split(Value x, int64_t axis, ArrayRef<Dim> sizes) {
   SmallVector<Value> parts;
   Dim start;
   for (const Dim &size : sizes) {
+    assumeAtMost(0, size);
     parts.push_back(slice(x, axis, start, size));
     start = start + size;
   }

@@ -81,12 +81,17 @@ public:
   /// The elements of a tensor that must not depend on data.
   Shape toDims(Value tensor);
   Dim toDim(Value tensor);
+  /// `toDims`, for the dimensions of a result, which must not be negative.
+  Shape toShape(Value tensor);
   SmallVector<int64_t> toInts(Value tensor);
   SmallVector<double> toFloats(Value tensor);
 
   /// Records that the model needs two sizes to be equal. Returns the simpler.
   Dim unify(const Dim &a, const Dim &b);
   void assumeAtMost(const Dim &a, const Dim &b);
+  /// Whether none of `slacks` is negative, by what the model assumes. If that
+  /// is open, a later `unify` may ask for them to be assumed.
+  bool takesShortcut(ArrayRef<Dim> slacks);
   /// `x`, with `size` as the name of one dimension.
   Value conform(Value x, int64_t axis, const Dim &size);
   /// Broadcasts shapes, unifying dimensions that have different names.
@@ -110,6 +115,10 @@ public:
   /// The first that `unify` has found. The import then starts again, so that
   /// every type uses one name for that dimension.
   std::optional<Equality> equality;
+  /// The shortcuts that are open, and the slacks of those that `unify` needs.
+  /// For these too, the import starts again.
+  llvm::SmallVector<Shape, 0> *shortcuts = nullptr;
+  Shape needed;
   int64_t opset = 0;
   /// Whether the node is in the graph that a merged decoder runs on its cache.
   bool followsCache = false;

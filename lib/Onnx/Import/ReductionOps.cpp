@@ -97,6 +97,7 @@ static Results importTopK(Node &n) {
   int64_t axis = n.getInt("axis", -1);
   Dim count = n.toDim(n.input(1));
   n.find<int64_t>("sorted"); // Sorted is one of the orders allowed without it.
+  n.assumeAtMost(0, count);
   n.assumeAtMost(count, getDim(x, axis));
   Value order = n.argsort(n.getInt("largest", 1) ? x : n.map(Fn::Neg, x), axis);
   Value indices = n.slice(order, axis, 0, count);

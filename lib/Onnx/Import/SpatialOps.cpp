@@ -186,7 +186,7 @@ static Value importResize(Node &n) {
   Value x = n.input(0);
   auto axes = n.find<SmallVector<int64_t>>("axes").value_or(
       llvm::to_vector(llvm::seq(getRank(x))));
-  Shape sizes = n.optional(3) ? n.toDims(n.input(3)) : Shape();
+  Shape sizes = n.optional(3) ? n.toShape(n.input(3)) : Shape();
   SmallVector<double> scales =
       sizes.empty() ? n.toFloats(n.input(2)) : SmallVector<double>();
   require(sizes.size() + scales.size() == axes.size(),
@@ -200,8 +200,9 @@ static Value importResize(Node &n) {
     } else {
       require(scales[i] > 0 && scales[i] < 0x1p16, "a scale of ", scales[i],
               " is not valid");
-      to = floorDiv(from * int64_t(std::ldexp(scales[i], 30)), 1 << 30);
       scale = n.scalar(scales[i], n.builder.getF32Type());
+      // The product is rounded to f32 first, so 14 * (15 / 14) is 15.
+      to = scales[i] == 1 ? from : n.toDim(n.mul(resizer.toFloat(from), scale));
     }
     if (to != from || (!scales.empty() && scales[i] != 1))
       x = resizer.resize(x, normalizeAxis(axis, getRank(x)), to, scale);

@@ -99,6 +99,21 @@ static Result decide(bool isTrue, bool isFalse) {
   return isTrue || isFalse ? Result(Dim(isTrue)) : std::nullopt;
 }
 
+static bool usesIndex(const Dim &dim) {
+  bool found = false;
+  dim.forEachSymbol([&](const Atom *s) { found |= s->extent.has_value(); });
+  return found;
+}
+
+/// The quotient, if `a` is a multiple of `b`, as x - mod(x, b) is.
+static std::optional<Dim> divideWhole(const Dim &a, const Dim &b) {
+  for (const Dim::Term &term : a.getTerms())
+    if (term.atoms.size() == 1 && term.atoms[0]->kind == Atom::Mod)
+      if (Dim rest(term.atoms[0]); floorMod(a + rest, b) == rest)
+        return floorDiv(a + rest, b);
+  return a.divideExactly(b);
+}
+
 static Result divideIntegers(Fn fn, const Dim &a, const Dim &b) {
   std::optional<int64_t> x = a.getConstant(), y = b.getConstant();
   if (y == 0)
@@ -107,13 +122,19 @@ static Result divideIntegers(Fn fn, const Dim &a, const Dim &b) {
     return fn == Fn::Div ? -a : Dim(0);
   if (x && y)
     return Dim(fn == Fn::Div ? *x / *y : *x % *y);
-  // A polynomial of sizes alone is taken to be a size, so it is not negative.
-  bool isSize = true;
-  a.forEachSymbol([&](const Atom *symbol) { isSize &= !symbol->extent; });
-  isSize = isSize && !a.isAtMost(0);
-  if (!(isSize || a.isNonNegative()) || !b.isNonNegative())
+  if (a.isNonNegative() && b.isNonNegative())
+    return fn == Fn::Div ? floorDiv(a, b) : floorMod(a, b);
+  // Kernels divide an index of unknown sign themselves.
+  if (usesIndex(a) || usesIndex(b))
     return std::nullopt;
-  return fn == Fn::Div ? floorDiv(a, b) : floorMod(a, b);
+  Dim magnitude = max(b, -b);
+  Dim sign = b.isNonNegative() ? 1 : b.isAtMost(0) ? -1 : min(max(b, -1), 1);
+  if (std::optional<Dim> quotient = divideWhole(a, magnitude))
+    return fn == Fn::Div ? *quotient * sign : 0;
+  Dim above = max(a, 0), below = max(-a, 0);
+  if (fn == Fn::Rem)
+    return floorMod(above, magnitude) - floorMod(below, magnitude);
+  return (floorDiv(above, magnitude) - floorDiv(below, magnitude)) * sign;
 }
 
 static Result applyToIntegers(Fn fn, const Dim &a, const Dim &b) {
