@@ -32,8 +32,7 @@ def load_model(library: Path, tiling: str = "", code: Path | None = None) -> mod
 
 @dataclass(frozen=True)
 class Expected:
-    """Of a large output of finite floats, a sample. Its stride shares no factor with a size, and so meets every row
-    that is longer, and every column."""
+    """An output, or a sample of a large one. The stride is coprime to its size, and so meets every column."""
 
     values: NDArray[Any]
     stride: int
