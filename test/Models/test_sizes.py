@@ -72,6 +72,18 @@ def test_a_reflection_wider_than_its_axis(tmp_path):
         ("float[B,3] x, float[3] b", "a = Add(x, b); y = Squeeze(a)", [(1, 3), (3,)], "the model needs B != 1"),
         ("float[S] x, float[H] b", "s = Shape(x); c = Slice(b, {0}, s); y = Add(x, c)", [(4,), (1,)], "needs S <= H"),
         (
+            "float[S] x, float[3] b",
+            "s = Shape(x); m = Mul(s, {1000000007}); i = Cast<to=6>(m); y = Cast<to=7>(i)",
+            [(5,), (3,)],
+            "S <= 2147483647",
+        ),
+        (
+            "float[B,S] x, float[1] b",
+            "s = Shape<start=1>(x); t = Concat<axis=0>(s, {-1}); y = Reshape(x, t)",
+            [(3, 0), (1,)],
+            "needs 1 <= S",
+        ),
+        (
             "float[S,3] x, float[3] b",
             "s = Shape<end=1>(x); c = Equal(s, {1});"
             "y = If(c) <then_branch = t () => (u) { u = Squeeze(x, {0}) }, else_branch = e () => (v) { v = Neg(x) }>",

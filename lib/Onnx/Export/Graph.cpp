@@ -207,7 +207,8 @@ Name GraphWriter::write(ReshapeOp op) {
     if (a == b && !a.isConstant())
       b = 0;
   auto isSymbolic = [](const Dim &dim) { return !dim.isConstant(); };
-  if (llvm::count_if(target, isSymbolic) == 1)
+  // Nothing can be inferred if a copied dimension is empty.
+  if (llvm::count_if(target, isSymbolic) == 1 && !llvm::is_contained(target, 0))
     *llvm::find_if(target, isSymbolic) = -1;
   bool literal = llvm::any_of(target, isSymbolic) || llvm::is_contained(to, 0);
   return w("Reshape", {names[op.getInput()], getSizes(literal ? to : target)},

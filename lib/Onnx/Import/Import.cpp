@@ -150,23 +150,6 @@ Results Importer::call(const onnx::FunctionProto &function, Node &node,
   return results;
 }
 
-/// `a` if `condition` is 1, and `b` if it is 0. They may differ in size.
-static Value choose(Node &n, const Dim &condition, Value a, Value b) {
-  Shape shape = nn::getShape(a);
-  Value zero = n.scalar(Dim(0), nn::getElement(a));
-  for (auto [axis, size] : llvm::enumerate(shape)) {
-    Dim other = nn::getDim(b, int64_t(axis));
-    a = n.pad(a, int64_t(axis), 0, max(size, other) - size, zero);
-    b = n.pad(b, int64_t(axis), 0, max(size, other) - other, zero);
-    size = other + (size - other) * condition;
-  }
-  Value holds = n.less(0, n.scalar(condition, n.builder.getI64Type()));
-  Value result = n.select(holds, a, b);
-  for (auto [axis, size] : llvm::enumerate(shape))
-    result = n.slice(result, int64_t(axis), 0, size);
-  return result;
-}
-
 /// Computes both branches, and chooses between their results. Where that would
 /// cost the usual sizes something, the model assumes their branch instead.
 Results Importer::importBoth(Node &node, const Dim &condition,
@@ -269,6 +252,8 @@ void Importer::importNode(const onnx::NodeProto &proto, Node &node,
   }
   if (discovery || node.equality || !node.needed.empty())
     return;
+  for (Value result : results)
+    assumeNoWrap(node, result);
   limits.addNode(proto.op_type(), node.inputs, results);
   for (auto [i, output] : llvm::enumerate(proto.output())) {
     require(output.empty() || (i < results.size() && results[i]), "output ", i,

@@ -91,6 +91,11 @@ static Value importReshape(Node &n) {
           toString(shape));
   Dim *free = llvm::find(shape, -1);
   if (free != shape.end()) {
+    // A size that turns out to be 0 would copy the input's too.
+    for (auto [axis, dim] : llvm::enumerate(shape))
+      if (!allowZero && !dim.isConstant() &&
+          (int64_t(axis) >= getRank(x) || dim != getDim(x, int64_t(axis))))
+        n.assumeAtMost(1, dim);
     *free = 1;
     *free = floorDiv(count, product(shape));
   }

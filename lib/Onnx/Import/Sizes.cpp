@@ -147,6 +147,8 @@ static Result truncate(Node &n, const Number &x) {
 static Result convert(Node &n, const Number &x, Type element) {
   if (element.isInteger(1))
     return Number{isNonZero(x.top)};
+  if (element.isInteger(32) && x.bottom == 1 && !x.top.isConstant())
+    assumeWithin(n, x.top, INT32_MAX);
   if (element.isInteger(32) || element.isInteger(64))
     return x.bottom == 1 ? x : truncate(n, x);
   if (!element.isFloat())
@@ -311,4 +313,30 @@ std::optional<Shape> importer::evaluateSizes(Node &n, Value tensor) {
     sizes.push_back(simplify(size->top, getAssumptions(n.model)));
   }
   return sizes;
+}
+
+void importer::assumeNoWrap(Node &n, Value tensor) {
+  auto constant = tensor ? tensor.getDefiningOp<ConstantOp>() : nullptr;
+  if (!constant || !getElement(tensor).isInteger(32))
+    return;
+  if (auto sizes = llvm::dyn_cast<DimsAttr>(constant.getValue()))
+    for (const Dim &size : sizes.getValue())
+      if (!size.isConstant())
+        assumeWithin(n, size, INT32_MAX);
+}
+
+Value importer::choose(Node &n, const Dim &condition, Value a, Value b) {
+  Shape shape = getShape(a);
+  Value zero = n.scalar(Dim(0), getElement(a));
+  for (auto [axis, size] : llvm::enumerate(shape)) {
+    Dim other = getDim(b, int64_t(axis));
+    a = n.pad(a, int64_t(axis), 0, max(size, other) - size, zero);
+    b = n.pad(b, int64_t(axis), 0, max(size, other) - other, zero);
+    size = other + (size - other) * condition;
+  }
+  Value holds = n.less(0, n.scalar(condition, n.builder.getI64Type()));
+  Value result = n.select(holds, a, b);
+  for (auto [axis, size] : llvm::enumerate(shape))
+    result = n.slice(result, int64_t(axis), 0, size);
+  return result;
 }

@@ -28,6 +28,12 @@ Dim simplify(const Dim &dim, ArrayRef<Dim> assumptions);
 /// floats, for which it may assume that sizes are small enough to be exact.
 std::optional<Shape> evaluateSizes(Node &n, Value tensor);
 
+/// Sizes do not wrap, so this assumes that a constant's fit its 32 bits.
+void assumeNoWrap(Node &n, Value tensor);
+
+/// `a` if `condition` is 1, and `b` if it is 0. They may differ in size.
+Value choose(Node &n, const Dim &condition, Value a, Value b);
+
 } // namespace mod::importer
 
 #endif // MOD_LIB_ONNX_IMPORT_SIZES_H
