@@ -1,0 +1,25 @@
+"""A few of the random graphs of scripts/differ, and that it would notice a fault."""
+
+import pytest
+
+import differ
+import steps
+from differ import Recipe, find_fault, shrink
+
+
+@pytest.mark.parametrize(("theme", "seed"), [("sizes", seed) for seed in (*range(5), 14, 40, 43)])
+def test_random_graph(theme, seed):
+    recipe = Recipe.draw(theme, seed)
+    assert recipe.grow().find_results()
+    assert find_fault(recipe) is None
+
+
+def test_a_fault_is_found_and_shrunk(monkeypatch):
+    def add_one(library, feed):
+        return {name: array + ("size_sign" in name) for name, array in library(**feed).items()}
+
+    monkeypatch.setattr(differ, "run_library", add_one)
+    needed = (steps.tensor, 1), (steps.size, 2), (steps.size_sign, 4)
+    recipe = Recipe((*needed, (steps.size, 5)), Recipe.draw("sizes", 0).sizings[:2])
+    small, fault = shrink(recipe, find_fault(recipe))
+    assert (small.steps, len(small.sizings), fault[0]) == (needed, 1, "the library is wrong")
