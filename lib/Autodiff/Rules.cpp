@@ -9,6 +9,7 @@
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mod/Dialect/NN/Formulas.h"
+#include "mod/Dialect/NN/Masks.h"
 
 using namespace mod;
 using namespace mod::nn;
@@ -210,15 +211,13 @@ static Value pullBackScores(Builder &b, AttentionForwardOp op, Value g,
     double cap = op.getSoftcap()->convertToDouble();
     scores = b.mul(b.map(Fn::Tanh, b.div(scores, cap)), cap);
   }
-  Value visible = b.scalar(Dim(1), b.builder.getI1Type());
-  for (Value mask : op.getMasks()) {
-    scores = isFloat(mask) ? b.add(scores, b.toF32(mask)) : scores;
-    visible = b.map(
-        Fn::And, {visible, isFloat(mask) ? b.less(hidingAddend, mask) : mask});
-  }
-  Value weights = b.map(Fn::Exp, b.sub(scores, byHead(op.getLogSums())));
+  auto [isScored, addend] = CombinedMasks(b, op.getMasks(), getElement(scores));
+  scores = b.add(isScored ? b.select(isScored, scores, 0.0) : scores, addend);
+  Value weights = b.map(Fn::Exp, b.sub(b.sub(scores, findShift(b, addend)),
+                                       byHead(op.getLogSums())));
   Value pull = b.mul(dot(g, op.getValue()), op.getFactors());
-  return b.select(visible, b.mul(weights, b.sub(pull, byHead(deltas))), 0.0);
+  return b.select(b.less(-HUGE_VAL, addend),
+                  b.mul(weights, b.sub(pull, byHead(deltas))), 0.0);
 }
 
 static void rule(Backward &b, AttentionForwardOp op, Value g) {
@@ -231,8 +230,15 @@ static void rule(Backward &b, AttentionForwardOp op, Value g) {
       op.getScaleAttr(), op.getSoftcapAttr());
   for (auto [input, gradient] : llvm::zip(inputs, backward.getResults()))
     b.give(input, [&] { return gradient; });
-  for (Value mask : op.getMasks())
-    b.give(mask, [&] { return pullBackScores(b, op, g, deltas); });
+  SmallVector<Value> masks = op.getMasks();
+  for (auto [i, mask] : llvm::enumerate(masks))
+    b.give(mask, [&] {
+      Value gradient = pullBackScores(b, op, g, deltas);
+      for (Value later :
+           llvm::make_filter_range(llvm::drop_begin(masks, i), erases))
+        gradient = b.select(b.equal(later, 0), 0.0, gradient);
+      return gradient;
+    });
 }
 
 //===----------------------------------------------------------------------===//

@@ -12,9 +12,6 @@ namespace mod {
 inline constexpr llvm::StringLiteral routingDomain = "mod";
 inline constexpr int64_t routingVersion = 1;
 
-/// What the files that we write give as their producer.
-inline constexpr llvm::StringLiteral producerName = "mod-mlir";
-
 /// Module attributes that carry a model's metadata from import to export.
 inline constexpr llvm::StringLiteral metadataAttr = "onnx.metadata";
 inline constexpr llvm::StringLiteral headerAttr = "onnx.header";

@@ -1,7 +1,8 @@
-// RUN: mod-opt %s --mod-grad | FileCheck %s --implicit-check-not=cos.grad --implicit-check-not=mask.grad --implicit-check-not=factor.grad
+// RUN: mod-opt %s --mod-grad | FileCheck %s --implicit-check-not=cos.grad --implicit-check-not=mask.grad
 
 // CHECK: nn.name = "scale.grad"
 // CHECK-SAME: nn.name = "biases.grad"
+// CHECK-SAME: nn.name = "factor.grad"
 // CHECK: %result, %log_sums = nn.attention_forward
 // CHECK: nn.attention_backward {{.+}}, %log_sums,
 // CHECK: nn.put {{.+}} {accumulate}

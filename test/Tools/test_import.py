@@ -1,5 +1,6 @@
 """What ONNX files can hold besides ops, and the ways in which they can be wrong."""
 
+import json
 import random
 import subprocess
 
@@ -7,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import save_file
 
 from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime, write_text_model
 from mod_mlir._tools import Error, find_tool, run_tool
@@ -100,12 +102,25 @@ def test_bfloat16(tmp_path):
     assert_close(got.astype("f4"), (X @ w.astype("f4")).astype(w.dtype).astype("f4"))
 
 
-def test_equal_and_transposed_matrices_are_tied(tmp_path):
-    text = "main (float[N, 2] x) => (y) { p = MatMul(x, a) \n q = MatMul(p, b) \n y = MatMul(q, c) }"
-    path = write_text_model(tmp_path / "m.onnx", text, weights={"a": X, "b": X.T, "c": X})
+@pytest.mark.parametrize(("head", "matrix"), [("h", X.T), ("t", X)])
+def test_only_a_head_is_tied_to_its_table(tmp_path, head, matrix):
+    text = f"""main (int64[N] ids) => (y) {{
+        x = Gather(table, ids) \n p = MatMul(x, a) \n q = MatMul(p, b) \n t = Transpose(h) \n y = MatMul(q, {head}) }}"""
+    square = X.T @ X
+    path = write_text_model(tmp_path / "m.onnx", text, weights={"h": matrix, "table": X, "a": square, "b": square})
     exported = rewrite(path, "exported.onnx")
-    assert [w.name for w in onnx.load(exported).graph.initializer] == ["a"]
-    assert_close(build(exported)(x=X.T)["y"], X.T @ X @ X.T @ X)
+    assert {w.name for w in onnx.load(exported).graph.initializer} == {"table", "a", "b"}
+    assert_close(build(exported)(ids=np.array([1, 0]))["y"], X[[1, 0]] @ square @ square @ X.T)
+
+
+@pytest.mark.parametrize("head", ["y = Gemm(x, w, bias)", "p = MatMul(x, w) \n y = Add(bias, p)"])
+def test_a_bias_of_one_element_is_a_parameter(tmp_path, head):
+    weights = {"w": X.T[:, :1].copy(), "bias": np.zeros(1, "f4")}
+    path = write_text_model(tmp_path / "m.onnx", f"main (float[2, 3] x) => (y) {{ {head} }}", weights=weights)
+    save_file({"bias": np.full(1, 5, "f4")}, tmp_path / "bias.safetensors")
+    loaded = rewrite(path, "loaded.onnx", f"--mod-load-weights=file={tmp_path}/bias.safetensors")
+    assert_close(build(loaded)(x=X)["y"], X @ weights["w"] + 5)
+    assert [each["name"] for each in json.loads(run_tool("mod-opt", loaded, "--mod-describe"))["parameters"]] == ["w", "bias"]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@
 
 #include "Flash.h"
 
+#include "../Common/Masks.h"
+
 #include <numbers>
 
 using namespace mod;
@@ -76,6 +78,11 @@ void AttentionBackward::pullBackTile(Function &f, const Queries &q,
     (pulls + offset).store(cap != 0 ? pull * at(slopes, offset) : pull);
     (scores + offset).store(factors ? weight * factors : weight);
   });
+  if (replacesScores(op.getMask()))
+    forMasked(f, q, keys, [&](Val offset, ArrayRef<Val> mask) {
+      Memory pull = pulls + offset;
+      pull.store(select(mask.back(), pull.load(lanes), 0));
+    });
   Memory sums = headSums + keys.first * getStride();
   addToKeys(f, scores, keys.count, gradientRows, q.count, valueStride,
             sums + keyStride);

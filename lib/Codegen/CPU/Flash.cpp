@@ -2,6 +2,8 @@
 
 #include "Flash.h"
 
+#include "../Common/Masks.h"
+
 #include <numbers>
 
 using namespace mod;
@@ -163,6 +165,24 @@ void Flash::forScores(Function &f, const Queries &q, const Keys &keys,
   });
 }
 
+void Flash::forMasked(Function &f, const Queries &q, const Keys &keys,
+                      function_ref<void(Val, ArrayRef<Val>)> body) {
+  int64_t lanes = f.isa.lanes;
+  f.e.when(equal(keys.state, int(kernel::Mixed)), [&] {
+    f.e.loop(0, q.count, lanes, [&](Val query) {
+      Val used = f.e.firstLanes(q.count - query, lanes);
+      f.e.loop(0, keys.count, 1, [&](Val i) {
+        Vals values =
+            f.run(mask,
+                  {q.batch, q.head, Lanes::from(q.first + query, lanes),
+                   keys.first + i},
+                  lanes, used);
+        body(i * width + query, values);
+      });
+    });
+  });
+}
+
 //===----------------------------------------------------------------------===//
 // Products
 //===----------------------------------------------------------------------===//
@@ -216,18 +236,8 @@ void Flash::computeScores(Function &f, const Queries &q, const Keys &keys,
       if (slopes)
         (*slopes + i).store(1.0 - capped * capped);
     });
-  e.when(equal(keys.state, int(kernel::Mixed)), [&] {
-    e.loop(0, q.count, lanes, [&](Val query) {
-      Val used = e.firstLanes(q.count - query, lanes);
-      e.loop(0, keys.count, 1, [&](Val i) {
-        Val addend =
-            f.run(mask,
-                  {q.batch, q.head, Lanes::from(q.first + query, lanes),
-                   keys.first + i},
-                  lanes, used)[0];
-        Memory score = scores + (i * width + query);
-        score.store(score.load(lanes) + addend * log2e);
-      });
-    });
+  forMasked(f, q, keys, [&](Val offset, ArrayRef<Val> values) {
+    Memory score = scores + offset;
+    score.store(applyMask(score.load(lanes), std::numbers::ln2, values));
   });
 }

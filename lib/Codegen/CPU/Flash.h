@@ -91,6 +91,9 @@ protected:
   /// Visits each vector of a tile of scores, with its dropout's factors if any.
   void forScores(Function &f, const Queries &q, const Keys &keys,
                  function_ref<void(Val query, Val offset, Val factors)> body);
+  /// Likewise with what the mask gives, if the tile needs that.
+  void forMasked(Function &f, const Queries &q, const Keys &keys,
+                 function_ref<void(Val offset, ArrayRef<Val> mask)> body);
 
   /// to[key][query] = factor * (rows[key][:depth] . columns[:depth][query])
   void multiply(Function &f, Rows rows, Val count, Memory columns,

@@ -42,7 +42,8 @@ Val Emitter::getIdentity(Reduction kind, Type element) {
   if (kind != Reduction::Min && kind != Reduction::Max)
     return kernel::makeConstant(*this, element, kind == Reduction::Product);
   if (element.isFloat())
-    return real(kind == Reduction::Min ? HUGE_VAL : -HUGE_VAL);
+    return kernel::makeConstant(*this, element,
+                                kind == Reduction::Min ? HUGE_VAL : -HUGE_VAL);
   return integer(kind == Reduction::Min ? INT64_MAX : INT64_MIN);
 }
 

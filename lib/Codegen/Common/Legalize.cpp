@@ -48,6 +48,9 @@ static mlir::LogicalResult approximateMath(mlir::Operation *code) {
 }
 
 static void allowContraction(arith::ArithFastMathInterface op) {
+  // On a conversion, the flag would let a rounding be skipped.
+  if (llvm::isa<arith::TruncFOp, arith::ExtFOp>(op))
+    return;
   op->setAttr(op.getFastMathAttrName(),
               arith::FastMathFlagsAttr::get(op->getContext(),
                                             arith::FastMathFlags::contract));

@@ -40,8 +40,7 @@ Val codegen::fromStorage(Val stored, Type element) {
     return (stored.convert<arith::ExtUIOp>(stored.builder->getI32Type()) << 16)
         .convert<arith::BitcastOp>(scalar);
   if (element.isFloat())
-    return element.isF64() ? stored.convert<arith::TruncFOp>(scalar)
-                           : stored.convert<arith::ExtFOp>(scalar);
+    return stored.convert<arith::ExtFOp>(scalar);
   return element.isUnsignedInteger() ? stored.convert<arith::ExtUIOp>(scalar)
                                      : stored.convert<arith::ExtSIOp>(scalar);
 }
@@ -57,8 +56,7 @@ Val codegen::toStorage(Val scalar, Type element) {
         .convert<arith::TruncIOp>(storage);
   }
   if (element.isFloat())
-    return element.isF64() ? scalar.convert<arith::ExtFOp>(storage)
-                           : scalar.convert<arith::TruncFOp>(storage);
+    return scalar.convert<arith::TruncFOp>(storage);
   return element.isInteger(1) ? scalar.convert<arith::ExtUIOp>(storage)
                               : scalar.convert<arith::TruncIOp>(storage);
 }

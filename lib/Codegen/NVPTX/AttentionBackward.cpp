@@ -190,6 +190,8 @@ void AttentionBackward::differentiate(Tile &scores, Tile &gradients,
           gradient = gradient * (1.0 - capped[offset] * capped[offset] *
                                            (1 / (cap * cap)));
       });
+  if (role.sumsScored)
+    clearReplaced(gradients, progress.span, head);
 }
 
 /// Walks the spans from that of `start`, which exists. A span's `early` operand

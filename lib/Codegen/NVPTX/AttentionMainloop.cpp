@@ -2,6 +2,7 @@
 
 #include "AttentionMainloop.h"
 
+#include "../Common/Masks.h"
 #include "Warpgroup.h"
 
 using namespace mod;
@@ -179,13 +180,27 @@ void AttentionMainloop::applyMask(Tile &scores, double lacking, Span span,
   scores.values = e.when(needsMask, scores.values, [&] {
     Tile masked = scores;
     masked.forEach([&](Offset offset, Val &score) {
-      Val addend = b.run(mask, getPair(offset, span, head))[0];
+      Vals values = b.run(mask, getPair(offset, span, head));
       Val other = span.first + getOwnColumn(b) + offset.columns;
-      score =
-          select(other < otherCount, score + addend * (1 / lacking), -HUGE_VAL);
+      score = select(other < otherCount,
+                     codegen::applyMask(score, lacking, values), -HUGE_VAL);
     });
     return masked.values;
   });
+}
+
+void AttentionMainloop::clearReplaced(Tile &gradients, Span span, Val head) {
+  if (!replacesScores(mask))
+    return;
+  gradients.values =
+      e.when(equal(span.state, int(kernel::Mixed)), gradients.values, [&] {
+        Tile kept = gradients;
+        kept.forEach([&](Offset offset, Val &gradient) {
+          Val isScored = b.run(mask, getPair(offset, span, head)).back();
+          gradient = select(isScored, gradient, 0);
+        });
+        return kept.values;
+      });
 }
 
 void AttentionMainloop::forEachFactor(

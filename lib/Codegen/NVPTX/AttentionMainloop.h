@@ -68,6 +68,8 @@ protected:
   /// Caps the scores. Returns a positive factor that they still lack.
   double applyCap(Tile &scores);
   void applyMask(Tile &scores, double lacking, Span span, Val head);
+  /// Clears the gradients of the scores that the mask has replaced.
+  void clearReplaced(Tile &gradients, Span span, Val head);
   /// Visits each element with its dropout factor, which is null without any.
   void forEachFactor(Tile &scores, Span span, Val head,
                      function_ref<void(Offset, Val &, Val)> body);

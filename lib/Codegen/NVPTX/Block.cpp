@@ -93,6 +93,10 @@ void Block::takeTiles(Val count, function_ref<void(Val tile)> body) {
 
 static Val shuffle(const Block &b, NVVM::ShflKind kind, Val value,
                    int64_t offset, Val members) {
+  if (mlir::Type f64 = value.getElement(); f64.isF64())
+    return shuffle(b, kind, value.convert<arith::BitcastOp>(b.e.getI64Type()),
+                   offset, members)
+        .convert<arith::BitcastOp>(f64);
   if (value.getElement().isInteger(64)) {
     Val low = shuffle(b, kind, narrow(value), offset, members);
     Val high = shuffle(b, kind, narrow(value >> 32), offset, members);

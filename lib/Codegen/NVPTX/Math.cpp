@@ -1,7 +1,8 @@
 //===- Math.cpp - Functions of floats, without libdevice ------------------===//
 //
 // RoPE multiplies a power by a position and takes the sine, so an error in the
-// last bit of either is magnified. Those functions work in f64.
+// last bit of either is magnified. Those functions work in f64, with as
+// many terms as their result needs.
 //
 //===----------------------------------------------------------------------===//
 
@@ -38,12 +39,23 @@ Val gpu::roundToTf32(Val x) {
   return callIntrinsic("llvm.nvvm.f2tf32.rna", x.builder->getI32Type(), x);
 }
 
+static bool isDouble(Val x) { return x.getElement().isF64(); }
+
 static Val toDouble(Val x) {
-  return x.convert<arith::ExtFOp>(x.builder->getF64Type());
+  return isDouble(x) ? x : x.convert<arith::ExtFOp>(x.builder->getF64Type());
 }
 
-static Val toFloat(Val x) {
-  return x.convert<arith::TruncFOp>(x.builder->getF32Type());
+/// An f64 in the type of `like`.
+static Val roundLike(Val x, Val like) {
+  return isDouble(like) ? x : x.convert<arith::TruncFOp>(like.getElement());
+}
+
+/// a - b * c, rounded once.
+static Val subtractProduct(Val a, Val b, const Term &c) {
+  return multiplyAdd(
+      -b,
+      c.val ? c.val : kernel::makeConstant(*a.builder, a.getElement(), c.real),
+      a);
 }
 
 static Val isWhole(Val x) { return equal(x.apply<math::FloorOp>(), x); }
@@ -62,8 +74,11 @@ static double factorial(int n) { return n ? n * factorial(n - 1) : 1; }
 static Val sine(Val x, double shift) {
   Val wide = toDouble(x);
   Val turns = (wide * numbers::inv_pi + shift).apply<math::RoundEvenOp>();
-  Val r = toFloat(wide - (turns - shift) * numbers::pi);
-  Val result = r * sumSeries(r * r, 7, [](int i) {
+  constexpr double restOfPi = 1.2246467991473532e-16;
+  Val r = subtractProduct(wide, turns - shift, numbers::pi);
+  r = isDouble(x) ? subtractProduct(r, turns - shift, restOfPi)
+                  : roundLike(r, x);
+  Val result = r * sumSeries(r * r, isDouble(x) ? 12 : 7, [](int i) {
                  return (i % 2 ? -1 : 1) / factorial(2 * i + 1);
                });
   return select(isWhole(turns * 0.5), result, -result);
@@ -72,7 +87,7 @@ static Val sine(Val x, double shift) {
 static constexpr int64_t fractionBits = 52, exponentBias = 1023;
 
 /// For an f64 that is positive, normal and finite.
-static Val log2OfDouble(Val x) {
+static Val log2OfDouble(Val x, int terms) {
   Val bits = x.convert<arith::BitcastOp>(x.builder->getI64Type());
   // x = m * 2^exponent, with m between sqrt(1/2) and sqrt(2).
   int64_t carry = llvm::bit_cast<int64_t>(1.0) -
@@ -82,28 +97,67 @@ static Val log2OfDouble(Val x) {
               .convert<arith::BitcastOp>(x.getElement());
   Val s = (m - 1.0) / (m + 1.0);
   Val series = sumSeries(
-      s * s, 8, [](int i) { return 2 * numbers::log2e / (2 * i + 1); });
+      s * s, terms, [](int i) { return 2 * numbers::log2e / (2 * i + 1); });
   return s * series + exponent.convert<arith::SIToFPOp>(x.getElement());
 }
 
-/// For an f64 that is not NaN; it need only be right within the range of f32.
-static Val exp2OfDouble(Val x) {
-  x = select(x > -200, select(x < 200, x, 200), -200);
-  Val whole = x.apply<math::RoundEvenOp>();
-  Val exponent = whole.convert<arith::FPToSIOp>(x.builder->getI64Type());
-  Val scale = ((exponent + exponentBias) << fractionBits)
-                  .convert<arith::BitcastOp>(x.getElement());
-  return scale * sumSeries((x - whole) * numbers::ln2, 11,
-                           [](int i) { return 1 / factorial(i); });
+/// 2^whole * e^rest, for f64s. It takes two steps to reach the denormals.
+static Val scaleExp(Val whole, Val rest, int terms) {
+  Val exponent = whole.convert<arith::FPToSIOp>(whole.builder->getI64Type()) +
+                 2 * exponentBias;
+  Val result = sumSeries(rest, terms, [](int i) { return 1 / factorial(i); });
+  for (Val part : {exponent / 2, exponent - exponent / 2})
+    result =
+        result *
+        (part << fractionBits).convert<arith::BitcastOp>(rest.getElement());
+  return result;
 }
 
-/// With the special cases of C's powf.
+/// Clamps to [-limit, limit], where NaN goes to the bottom.
+static Val clamp(Val x, double limit) {
+  return select(x > -limit, select(x < limit, x, limit), -limit);
+}
+
+static Val expOfDouble(Val x) {
+  constexpr double restOfLn2 = 2.3190468138462996e-17;
+  Val bounded = clamp(x, 750);
+  Val whole = (bounded * numbers::log2e).apply<math::RoundEvenOp>();
+  Val rest = subtractProduct(bounded, whole, numbers::ln2);
+  return select(equal(x, x),
+                scaleExp(whole, subtractProduct(rest, whole, restOfLn2), 14),
+                x);
+}
+
+/// The logarithm to base 2 of the size of `x`, as an f64.
+static Val log2OfSize(Val x) {
+  Val size = toDouble(x.apply<math::AbsFOp>()), logarithm;
+  if (isDouble(x)) {
+    Val isTiny = size < 0x1p-1000;
+    logarithm = log2OfDouble(select(isTiny, size * 0x1p100, size), 11);
+    logarithm = select(isTiny, logarithm - 100, logarithm);
+  } else {
+    logarithm = log2OfDouble(size, 8);
+  }
+  return select(equal(size, 0), -HUGE_VAL,
+                select(size < HUGE_VAL, logarithm, size));
+}
+
+static Val tanhOfDouble(Val x) {
+  constexpr double nearZero[] = {1, -1.0 / 3, 2.0 / 15, -17.0 / 315,
+                                 62.0 / 2835};
+  return select(x.apply<math::AbsFOp>() < 0.04,
+                x * sumSeries(x * x, 5, [&](int i) { return nearZero[i]; }),
+                1.0 - 2.0 / (expOfDouble(x + x) + 1.0));
+}
+
+/// With the special cases of C's pow.
 static Val power(Val x, Val y) {
   Val size = x.apply<math::AbsFOp>();
-  Val logarithm =
-      select(size < HUGE_VAL, log2OfDouble(toDouble(size)), HUGE_VAL);
-  logarithm = select(equal(size, 0), -HUGE_VAL, logarithm);
-  Val result = toFloat(exp2OfDouble(logarithm * toDouble(y)));
+  Val exponent = clamp(log2OfSize(x) * toDouble(y), 1100);
+  Val whole = exponent.apply<math::RoundEvenOp>();
+  Val result = roundLike(
+      scaleExp(whole, (exponent - whole) * numbers::ln2, isDouble(x) ? 14 : 11),
+      x);
   result = select(equal(size, 1), 1, result);
   Val isOdd = isWhole(y) & invert(isWhole(y * 0.5));
   result = select(isOdd, result.apply<math::CopySignOp>(x), result);
@@ -112,18 +166,24 @@ static Val power(Val x, Val y) {
   return select(equal(y, 0) | equal(x, 1), 1, result);
 }
 
-/// C's fmodf, which f64 makes exact for quotients below 2^29.
+/// C's fmod, for quotients below 2^29.
 static Val remainder(Val x, Val y) {
   Val dividend = toDouble(x), divisor = toDouble(y);
   Val times = (dividend / divisor).apply<math::TruncOp>();
-  return select(equal(times, 0), x, toFloat(dividend - times * divisor));
+  return select(equal(times, 0), x,
+                roundLike(subtractProduct(dividend, times, divisor), x));
 }
 
 /// Null for an op that stays as it is.
 static Val expand(Emitter &e, mlir::Operation *op) {
   auto operand = [&](unsigned i) { return e.wrap(op->getOperand(i)); };
   if (llvm::isa<math::ExpOp>(op))
-    return gpu::exp2(operand(0) * numbers::log2e);
+    return isDouble(operand(0)) ? expOfDouble(operand(0))
+                                : gpu::exp2(operand(0) * numbers::log2e);
+  if (llvm::isa<math::LogOp>(op) && isDouble(operand(0)))
+    return select(operand(0) < 0, NAN, log2OfSize(operand(0)) * numbers::ln2);
+  if (llvm::isa<math::TanhOp>(op) && isDouble(operand(0)))
+    return tanhOfDouble(operand(0));
   if (llvm::isa<math::SinOp, math::CosOp>(op))
     return sine(operand(0), llvm::isa<math::CosOp>(op) ? 0.5 : 0);
   if (llvm::isa<math::PowFOp>(op))

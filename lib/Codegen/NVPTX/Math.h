@@ -12,7 +12,8 @@ Val exp2(Val x);
 /// The bits of the nearest tf32, as an i32.
 Val roundToTf32(Val x);
 
-/// Rewrites exp, sin, cos, pow and the remainder of floats, throughout `code`.
+/// Rewrites exp, sin, cos, pow and the remainder, and log and tanh of f64s,
+/// throughout `code`.
 void expandMath(mlir::Operation *code);
 
 } // namespace mod::codegen::gpu

@@ -7,6 +7,7 @@
 
 #include "Lowering.h"
 #include "mod/Dialect/NN/Formulas.h"
+#include "mod/Dialect/NN/Masks.h"
 
 using namespace mod;
 using namespace mod::nn;
@@ -117,15 +118,16 @@ struct Scores {
       tanh = b.map(Fn::Tanh, b.div(masked, cap->convertToDouble()));
       masked = b.mul(tanh, cap->convertToDouble());
     }
-    Value visible = findUsed(b, getShape(masked), 3);
-    for (Value mask : op.getMasks()) {
-      if (isFloat(mask)) {
-        masked = b.add(masked, b.cast(mask, getElement(masked)));
-        mask = b.map(Fn::Not, b.map(Fn::Le, {widen(b, mask), hidingAddend}));
-      }
-      visible = visible ? b.map(Fn::And, {visible, mask}) : mask;
-    }
-    masked = visible ? b.select(visible, masked, -infinity) : masked;
+    SmallVector<Value> masks = op.getMasks();
+    if (Value isUsed = findUsed(b, getShape(masked), 3))
+      masks.push_back(isUsed);
+    CombinedMasks all(b, masks, getElement(masked));
+    isScored = all.isScored;
+    masked = isScored ? b.select(isScored, masked, 0.0) : masked;
+    if (all.addend)
+      masked =
+          b.select(b.equal(all.addend, -infinity), -infinity,
+                   b.sub(b.add(masked, all.addend), findShift(b, all.addend)));
   }
 
   Value toHeads(Value x) {
@@ -140,7 +142,7 @@ struct Scores {
 
   Builder &b;
   Dim heads;
-  Value masked, tanh;
+  Value masked, tanh, isScored;
 };
 } // namespace
 
@@ -174,6 +176,8 @@ static SmallVector<Value> expand(Builder &b, AttentionBackwardOp op) {
   slopes =
       b.sub(b.mul(slopes, factors), scores.toHeads(widened(op.getDeltas())));
   slopes = b.mul(b.mul(slopes, weights), op.getScale().convertToDouble());
+  if (scores.isScored)
+    slopes = b.select(scores.isScored, slopes, 0.0);
   if (scores.tanh)
     slopes = b.mul(slopes, b.sub(1.0, b.mul(scores.tanh, scores.tanh)));
 

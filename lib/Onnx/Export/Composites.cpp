@@ -2,29 +2,14 @@
 
 #include "Export.h"
 #include "mod/Dialect/NN/Formulas.h"
+#include "mod/Dialect/NN/Masks.h"
 
 using namespace mod;
 using namespace mod::nn;
 using mlir::Value;
 
-/// One addend for all masks. It stays finite, so that a query that sees no key,
-/// as in an unused slot, gives no NaN.
-static Value combineMasks(Builder &b, AttentionOp op) {
-  mlir::Type element = getElement(op);
-  double hidden = element.isF16() ? -3e4 : -1e30;
-  Value visible, sum;
-  for (Value mask : op.getMasks()) {
-    if (isBool(mask))
-      visible = visible ? b.map(Fn::And, {visible, mask}) : mask;
-    else
-      sum = sum ? b.add(sum, b.cast(mask, element)) : b.cast(mask, element);
-  }
-  Value addend =
-      visible ? b.select(visible, b.scalar(0.0, element), hidden) : Value();
-  return sum ? b.map(Fn::Max, {addend ? b.add(sum, addend) : sum, hidden})
-             : addend;
-}
-
+/// A query whose keys are all at -inf would get NaN, so it sees them all, and
+/// its result is then cleared. `--nn-raise` undoes this.
 static Value expand(Builder &b, AttentionOp op) {
   Dim heads = getDim(op, 2);
   auto toHeadMajor = [&](Value x) {
@@ -36,12 +21,18 @@ static Value expand(Builder &b, AttentionOp op) {
   if (std::optional<llvm::APFloat> cap = op.getSoftcap())
     scores = b.mul(b.map(Fn::Tanh, b.div(scores, cap->convertToDouble())),
                    cap->convertToDouble());
-  if (Value addend = combineMasks(b, op))
-    scores = b.add(scores, addend);
+  auto [isScored, addend] = CombinedMasks(b, op.getMasks(), getElement(op));
+  scores = isScored ? b.select(isScored, scores, 0.0) : scores;
+  Value isBlind;
+  if (addend) {
+    isBlind = b.equal(b.reduce(Reduction::Max, addend, 3), -HUGE_VAL);
+    scores = b.add(scores, b.select(isBlind, 0.0, addend));
+  }
   Value weights = b.softmax(scores, 3);
   if (std::optional<llvm::APFloat> ratio = op.getDropout())
     weights = b.map(Fn::Dropout, {weights, ratio->convertToDouble()});
-  return b.swapAxes(b.matmul(weights, toHeadMajor(op.getValue())), 1, 2);
+  Value result = b.matmul(weights, toHeadMajor(op.getValue()));
+  return b.swapAxes(isBlind ? b.select(isBlind, 0.0, result) : result, 1, 2);
 }
 
 static Value expand(Builder &b, NormOp op) {

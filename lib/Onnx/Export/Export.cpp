@@ -16,7 +16,7 @@ static constexpr size_t smallestExternal = 1024, externalAlignment = 4096;
 
 static void writeHeader(mlir::ModuleOp module, onnx::ModelProto &proto) {
   proto.set_ir_version(irVersion);
-  proto.set_producer_name(producerName.str());
+  proto.set_producer_name("mod-mlir");
   proto.set_producer_version(MOD_VERSION);
   proto.add_opset_import()->set_version(opset);
   if (proto.functions_size()) {

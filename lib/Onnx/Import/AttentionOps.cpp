@@ -73,15 +73,17 @@ struct Attention {
 
 /// ONNX Runtime's padding is B lengths, B ends then B starts, or a raw mask.
 void Attention::addContribMasks(Value padding, Value bias) {
-  require(n.getFloat("mask_filter_value", -10000) <= hidingAddend,
-          "a mask_filter_value that hides nothing is not supported");
+  double filter = n.getFloat("mask_filter_value", -10000);
+  auto addPadding = [&](Value isReal) {
+    addMask(n.select(isReal, n.scalar(0.0, n.builder.getF32Type()), filter));
+  };
   if (n.getInt("unidirectional", 0))
     addCausalMask();
   addMask(bias);
   if (!padding)
     return;
   if (getRank(padding) > 1)
-    return addMask(n.less(
+    return addPadding(n.less(
         0,
         n.reshapeAxes(padding, 1, 1,
                       Shape(std::max<int64_t>(4 - getRank(padding), 0), 1))));
@@ -89,9 +91,12 @@ void Attention::addContribMasks(Value padding, Value bias) {
   bool hasStarts = getDim(padding, 0) == batch * 2;
   Value bounds = n.reshapeAxes(n.toI64(padding), 1, 1, {1, 1, 1}),
         key = n.iota(getDim(k, 1));
-  addMask(n.less(key, hasStarts ? n.slice(bounds, 0, 0, batch) : bounds));
+  Value isReal = n.less(key, hasStarts ? n.slice(bounds, 0, 0, batch) : bounds);
   if (hasStarts)
-    addMask(n.map(Fn::Le, {n.slice(bounds, 0, batch, batch), key}));
+    isReal =
+        n.map(Fn::And,
+              {isReal, n.map(Fn::Le, {n.slice(bounds, 0, batch, batch), key})});
+  addPadding(isReal);
 }
 
 static Results importAttention(Node &n) {

@@ -67,7 +67,7 @@ public:
   Importer(const Schema &schema, TensorReader &tensors, mlir::ModuleOp module,
            const std::optional<Choice> &choice)
       : schema(schema), tensors(tensors), module(module), choice(choice),
-        builder(module.getBodyRegion()), weights(!schema.hasExplicitTies()) {}
+        builder(module.getBodyRegion()) {}
   /// Stops at a discovery, and leaves the module unfinished.
   std::optional<Discovery> importModel(const onnx::GraphProto &graph,
                                        const Knowledge &knowledge);

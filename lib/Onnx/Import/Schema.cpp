@@ -98,13 +98,10 @@ std::vector<std::string> mod::listOnnxOps() {
   return names;
 }
 
-Schema::Schema(const onnx::ModelProto &model)
-    : tiesAreExplicit(model.producer_name() == producerName),
-      importers(registerOps()) {
+Schema::Schema(const onnx::ModelProto &model) : importers(registerOps()) {
   for (const onnx::OperatorSetIdProto &entry : model.opset_import()) {
     if (isDefaultDomain(entry.domain()))
       opset = entry.version();
-    tiesAreExplicit |= entry.domain() == routingDomain;
     require(entry.domain() != routingDomain ||
                 entry.version() == routingVersion,
             "it is routed with format version ", entry.version(),

@@ -17,9 +17,6 @@ public:
   explicit Schema(const onnx::ModelProto &model);
 
   int64_t getOpset() const { return opset; }
-  /// Whether the file holds each shared weight once, as one that we wrote or
-  /// that is routed does. Its equal matrices, such as new experts, stay apart.
-  bool hasExplicitTies() const { return tiesAreExplicit; }
   /// The node's op type, after its domain if that is not the default.
   static std::string getName(const onnx::NodeProto &node);
   const Registry::mapped_type *findImporter(const onnx::NodeProto &node) const;
@@ -31,7 +28,6 @@ private:
   void findUnsupported(const Nodes &nodes);
 
   int64_t opset = 0;
-  bool tiesAreExplicit;
   Registry importers;
   llvm::StringMap<const onnx::FunctionProto *> functions;
   llvm::DenseSet<const onnx::FunctionProto *> visited;

@@ -59,30 +59,71 @@ Value importer::WeightTable::add(nn::Builder &b, StringRef name,
       possibleBiases[constant] = name;
     return constant;
   }
-  if (!tiesMatrices || !isFloat || data.getShape().size() != 2)
-    return addWeight(b, name, data);
+  return addWeight(b, name, data);
+}
 
-  for (const auto &[other, value] : matrices) {
-    if (other.getDType() != data.getDType())
-      continue;
-    if (other == data)
-      return value;
-    if (isTranspose(other, data))
-      return b.swapAxes(value, 0, 1);
+/// `value`, less the views and casts that lead to it.
+static Value skipViews(Value value) {
+  while (nn::isView(value.getDefiningOp()) || nn::getMap(value, nn::Fn::Cast))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+/// Whether `op` is a product, or adds something to one.
+static bool isLinear(mlir::Operation *op) {
+  auto isProduct = llvm::IsaAndPresentPred<nn::MatMulOp, nn::ConvOp>;
+  return isProduct(op) ||
+         (op->getNumResults() && nn::getMap(op->getResult(0), nn::Fn::Add) &&
+          llvm::any_of(op->getOperands(), [&](Value term) {
+            return isProduct(skipViews(term).getDefiningOp());
+          }));
+}
+
+/// Exporters fold a tied head's transpose, and so store it a second time.
+static void tieHeads(mlir::func::FuncOp model) {
+  llvm::SetVector<nn::WeightOp> tables, heads;
+  auto add = [](llvm::SetVector<nn::WeightOp> &weights, Value value) {
+    auto weight = skipViews(value).getDefiningOp<nn::WeightOp>();
+    if (weight && nn::isFloat(weight) && nn::getRank(weight) == 2)
+      weights.insert(weight);
+  };
+  for (nn::TakeOp lookup : model.getOps<nn::TakeOp>())
+    if (lookup.getAxis() == 0)
+      add(tables, lookup.getInput());
+  for (nn::MatMulOp product : model.getOps<nn::MatMulOp>())
+    add(heads, product.getRhs());
+  heads.set_subtract(tables);
+
+  for (nn::WeightOp table : tables) {
+    const HostTensor &data = nn::getData(table);
+    heads.remove_if([&](nn::WeightOp head) {
+      const HostTensor &own = nn::getData(head);
+      bool isEqual = own == data;
+      if (!isEqual &&
+          (own.getDType() != data.getDType() || !isTranspose(data, own)))
+        return false;
+      if (head->isBeforeInBlock(table))
+        table->moveBefore(head);
+      mlir::OpBuilder builder(head);
+      nn::Builder b(builder, head.getLoc());
+      head.replaceAllUsesWith(isEqual ? table.getResult()
+                                      : b.swapAxes(table, 0, 1));
+      return true;
+    });
   }
-  return matrices.emplace_back(data, addWeight(b, name, data)).second;
 }
 
 void importer::WeightTable::finish(mlir::func::FuncOp model) {
-  for (const auto &[route, values] : findRouterValues(model)) {
-    for (Value value : values) {
-      if (!possibleBiases.contains(value) || value.use_empty())
-        continue;
-      auto constant = value.getDefiningOp<nn::ConstantOp>();
-      mlir::OpBuilder builder(constant);
-      nn::Builder b(builder, constant.getLoc());
-      value.replaceAllUsesWith(
-          addWeight(b, possibleBiases[value], nn::getData(constant)));
-    }
+  llvm::DenseSet<Value> inRouters;
+  for (const auto &[route, values] : findRouterValues(model))
+    inRouters.insert_range(values);
+  for (auto &[value, name] : possibleBiases) {
+    if (!inRouters.contains(value) && llvm::none_of(value.getUsers(), isLinear))
+      continue;
+    auto constant = value.getDefiningOp<nn::ConstantOp>();
+    mlir::OpBuilder builder(constant);
+    nn::Builder b(builder, constant.getLoc());
+    value.replaceAllUsesWith(addWeight(b, name, nn::getData(constant)));
   }
+  tieHeads(model);
 }

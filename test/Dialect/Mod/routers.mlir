@@ -33,7 +33,7 @@
 // TAKEN: cannot route block 0: the model has a weight 'mod.router.0.weight' already
 
 // What the routed tokens also depend on is not the router's.
-// RUN: mod-opt %s --mod-describe | FileCheck %s --check-prefix=WRITTEN --implicit-check-not=mod.router.factor
+// RUN: mod-opt %s --mod-describe | FileCheck %s --check-prefix=WRITTEN
 // WRITTEN: "name":"0","parameters":["probe","offset"]
 
 !x = tensor<2x6x8xf32>

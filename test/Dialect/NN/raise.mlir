@@ -63,9 +63,12 @@ func.func @layer_norm(%x: !x, %scale: tensor<8xf32>, %bias: tensor<8xf32>) -> !x
 !m = tensor<1x2x4x4xf32>
 !row = tensor<1x1x4x1xf32>
 !mask = tensor<1x1x4x4xf32>
-// The step that un-hides wholly hidden rows goes, and a select becomes a mask.
+// A finite fill erases the scores and adds itself. The step that un-hides wholly hidden rows stays.
 // CHECK-LABEL: @masks(
-// CHECK: nn.attention {{.*}} masks %arg3, %arg2 {scale = 5.0
+// CHECK: %[[UNHIDDEN:.+]] = nn.map mul %arg2,
+// CHECK: %[[KEEPS:.+]] = nn.map cast %arg3 {{.+}} -> tensor<1x1x4x4xi8>
+// CHECK: %[[FILL:.+]] = nn.map select %arg3,
+// CHECK: nn.attention {{.*}} masks %[[KEEPS]], %[[FILL]], %[[UNHIDDEN]] {scale = 5.0
 // CHECK-NOT: nn.softmax
 func.func @masks(%q: !m, %k: !m, %mask: !mask, %shown: tensor<1x1x4x4xi1>) -> !m {
   %min = nn.constant dense<-3.4e38> : tensor<f32>

@@ -17,7 +17,7 @@ def Kernel_Dialect : Dialect {
     the result. Layout ops, gathers and masks are all just arithmetic on the
     offset of a load. An emitter chooses the loops, tiles and vectors.
 
-    Scalars are `f32`, `i64` and `i1`; loads and stores convert. Buffers are
+    Scalars are `f32`, `f64`, `i64` and `i1`; loads and stores convert. Buffers are
     flat. An entry takes its outputs as arguments too, after its inputs.
 
     Kernels with *batches* of *rows* have a `limit` region, which gives the rows
@@ -110,12 +110,13 @@ def Kernel_DataAttr : Kernel_Attr<"Data", "data"> {
 def Kernel_QuantizationAttr : Kernel_Attr<"Quantization", "quantization"> {
   let summary = "What turns a weight's codes into floats";
   let description = [{
-    All but the last are as in `nn.dequantize`. `run` is how many rows of a
-    column of the packed matrix share a scale, from the first on.
+    `run` is how many rows of a column of the packed matrix share a scale, from
+    the first on. The rest are as in `nn.dequantize`.
   }];
   let parameters = (ins "DataAttr":$scales, "DataAttr":$zeros, "int64_t":$bits,
                         "int64_t":$block_rows, "int64_t":$block_columns,
-                        "int64_t":$run);
+                        "int64_t":$run,
+                        DefaultValuedParameter<"bool", "false">:$weight_only);
 }
 
 def Kernel_FormatAttr : Kernel_Attr<"Format", "format"> {

@@ -15,7 +15,7 @@ class Kernel_Op<string mnemonic, list<Trait> traits = []>
 def Kernel_Buffer
     : MemRefRankOf<[F32, F16, BF16, F64, I64, I32, I16, I8, UI8, I1], [1]>;
 def Kernel_Integers : MemRefRankOf<[I64], [1]>;
-def Kernel_Scalar : AnyTypeOf<[F32, I64, I1]>;
+def Kernel_Scalar : AnyTypeOf<[F32, F64, I64, I1]>;
 
 //===----------------------------------------------------------------------===//
 // Arguments of kernels
@@ -263,8 +263,9 @@ def Kernel_AttentionOp : Kernel_AttentionBase<"attention", [],
     `epilogue(batch, position, head, i, result)`.
 
     `tile(batch, query tile, key tile)` says whether all of a 64 x 64 tile is
-    hidden (0), visible with no addend (1), or needs `mask(batch, head, query,
-    key)` (2), which is an addend, and -inf for a hidden key.
+    hidden (0), visible as it is (1), or needs `mask(batch, head, query, key)`
+    (2). That gives an addend of 0 or -inf. Or it gives any addend, a shift to
+    subtract from the sum, and whether the product counts in it.
 
     As `nn.attention_forward`, it has `statistics(batch, position, head,
     log_sum)` too, and may have factors from `dropout(batch, head, query, key)`.

@@ -27,8 +27,6 @@ inline llvm::hash_code hash_value(const Shape &shape) { // NOLINT: LLVM's name.
 
 namespace mod::nn {
 
-/// A mask hides a key with an addend of this or less.
-inline constexpr double hidingAddend = -9000;
 /// Attributes of a model's arguments and results, and of the model.
 inline constexpr llvm::StringLiteral nameAttr = "nn.name";
 inline constexpr llvm::StringLiteral assumeAttr = "nn.assume";

@@ -85,10 +85,12 @@ def NN_DequantizeOp : NN_Op<"dequantize"> {
     quotients of i and j by `block`. `codes` and `zeros` are bytes of one type.
     Codes of 4 bits are unsigned, and lie two to a byte along a row, low first.
 
-    A product with such a weight keeps it packed on the CPU.
+    A product with such a weight keeps it packed on the CPU, and rounds its other
+    operand to bytes; but one that is `weight_only` does so only under int8.
   }];
   let arguments = (ins NN_Tensor:$codes, NN_F32s:$scales, NN_Tensor:$zeros,
-                       NN_Int:$bits, DenseI64ArrayAttr:$block);
+                       NN_Int:$bits, DenseI64ArrayAttr:$block,
+                       UnitAttr:$weight_only);
 }
 
 def NN_RopeOp : NN_Op<"rope"> {
@@ -239,8 +241,9 @@ def NN_AttentionOp : NN_Op<"attention"> {
     and the result is B x S x H x e. G divides H, and head h reads group
     h / (H / G). Each mask has rank 4 and broadcasts to B x H x S x T.
 
-    A mask *hides* a key where it is false, or an addend of -9,000 or less. A
-    query that sees no key gets an unspecified but finite result.
+    Masks apply in order. One of floats is added. One of i1 adds -inf where it is
+    false. One of i8 erases, where it is 0, the product and the floats before
+    it, as a `masked_fill` does. A query whose keys are all at -inf gets zeros.
 
     `dropout` is the share of the softmax's weights that training drops.
   }];
@@ -281,7 +284,8 @@ def NN_AttentionForwardOp : NN_TrainedAttentionOp<"attention_forward", (ins)> {
   let description = [{
     As `nn.attention`, but the softmax's weights are multiplied by `factors`,
     which broadcast as a mask does. `log_sums` is B x S x H x 1: the logarithm
-    of each softmax's denominator, and +inf for a query that sees no key.
+    of each softmax's denominator, and +inf for a query that sees no key. Where
+    a query's highest addend is negative, its scores are taken less that.
   }];
   let results = (outs NN_Floats:$result, NN_F32s:$log_sums);
 }

@@ -5,9 +5,8 @@ include "mlir/Pass/PassBase.td"
 def RaisePass : Pass<"nn-raise", "::mlir::ModuleOp"> {
   let summary = "Recognises attention, norms, GELU, SiLU and RoPE";
   let description = [{
-    Exporters spell these as many small ops. The pass also drops the steps that
-    only affect queries with no visible key, whose results are unspecified. It
-    runs on every imported ONNX file. See `test/Dialect/NN/raise*.mlir`.
+    Exporters spell these as many small ops. The pass runs on every imported
+    ONNX file. See `test/Dialect/NN/raise*.mlir`.
   }];
   let dependentDialects = ["NNDialect"];
 }

@@ -78,7 +78,8 @@ void KernelBuilder::buildStep(nn::CachedAttentionOp op) {
       score = (score / cap).apply<math::TanhOp>() * cap;
     }
     SmallVector<Value> masks = op.getMasks();
-    e.store(score + getAddend(e, masks, {batch, head, 0, slot}, b), scores,
+    auto [addend, isScored] = MaskElement(e, masks, {batch, head, 0, slot}, b);
+    e.store(select(isScored, score, 0) + addend, scores,
             linearize({batch, head, slot}, byKey));
   };
   // Heads that share a key find it, fetch it and mask it once.

@@ -146,7 +146,7 @@ Value EntryBuilder::findPacked(Value matrix) {
     quantization = builder.getAttr<QuantizationAttr>(
         getDataAttr(codes.getScales()), getDataAttr(codes.getZeros()),
         codes.getBits(), codes.getBlock()[0], codes.getBlock()[1],
-        view.countRowsPerScale());
+        view.countRowsPerScale(), codes.getWeightOnly());
   return buffer =
              declare<PackOp>(getBufferType(builder.getF32Type()),
                              view.copy ? store("mod.matrix", *view.copy)
@@ -154,6 +154,22 @@ Value EntryBuilder::findPacked(Value matrix) {
                              view.offset, ArrayRef(view.shape).take_back(2),
                              ArrayRef(view.strides).take_back(2), quantization,
                              routerWeights.contains(view.weight), FormatAttr());
+}
+
+/// Whether all that reads `value` is products, which round as the precision
+/// says.
+static bool isOnlyMultiplied(Value value) {
+  return llvm::all_of(value.getUsers(), [](mlir::Operation *user) {
+    if (nn::isView(user) || llvm::isa<GatherOp>(user))
+      return isOnlyMultiplied(user->getResult(0));
+    return llvm::isa<nn::MatMulOp, nn::AttentionOp, nn::CachedAttentionOp>(
+        user);
+  });
+}
+
+/// Training keeps parameters and gradients in f32, behind such casts.
+bool EntryBuilder::rounds(nn::MapOp op) const {
+  return op.getFn() == nn::Fn::Cast && !isTraining && !isOnlyMultiplied(op);
 }
 
 bool EntryBuilder::isInRange(const Dim &index, const Dim &extent) const {

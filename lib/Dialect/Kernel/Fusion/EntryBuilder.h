@@ -46,6 +46,8 @@ public:
   RouteOp findRouteIn(const Dim &size) const;
   /// The route whose slots end an axis of `size`, which is K or n + K; or null.
   RouteOp findRouteAtEnd(const Dim &size) const;
+  /// Whether `op` is a cast that must round. Halves are otherwise held in f32.
+  bool rounds(nn::MapOp op) const;
   /// Whether `index` is in range for every input that the model accepts.
   bool isInRange(const Dim &index, const Dim &extent) const;
   /// Returns the status buffer, and the top bits of a code for this check.
@@ -68,6 +70,7 @@ private:
   llvm::DenseMap<mlir::Attribute, mlir::Value> sizes;
   llvm::DenseMap<const Atom *, RouteOp> routes;
   mlir::Value status;
+  bool isTraining = nn::hasGradients(model);
 };
 
 } // namespace mod::kernel

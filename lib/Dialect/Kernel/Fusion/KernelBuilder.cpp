@@ -120,10 +120,10 @@ void KernelBuilder::build() {
   for (auto [i, result] : llvm::enumerate(root->getResults())) {
     mlir::Type element = nn::getElement(result);
     bool isInternal = element.isFloat() && !group.isReturned;
-    buffers.push_back(
-        entry.allocate(product(getShape(result)),
-                       isInternal ? getScalarType(element) : element,
-                       isInternal && group.feedsOnlyProducts[i]));
+    buffers.push_back(entry.allocate(
+        product(getShape(result)),
+        isInternal ? getScalarType(element) : element,
+        isInternal && !element.isF64() && group.feedsOnlyProducts[i]));
   }
   if (auto scatter = llvm::dyn_cast<ScatterAddOp>(root))
     copyBase(scatter.getBase());

@@ -3,29 +3,43 @@
 // A mask is a function of position, evaluated where it is needed. A small
 // kernel evaluates it everywhere once, to find the tiles that do not need it.
 //
+// A finite addend hides a key only from a query that has a far better one. So
+// where masks have floats, another kernel first finds each query's best.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Masking.h"
 
 #include "RowSpace.h"
+#include "ScalarFunctions.h"
+#include "mod/Dialect/NN/Masks.h"
 
 using namespace mod;
 using namespace mod::kernel;
 using mlir::Value;
 using nn::getDim;
+using nn::Reduction;
 using Scalars = RegionBuilder::Scalars;
 
-Val kernel::getAddend(RegionBuilder &e, ArrayRef<Value> masks,
-                      ArrayRef<Dim> index, mlir::Builder &b) {
-  Val sum, visible = e.constant(b.getI1Type(), 1);
+MaskElement::MaskElement(RegionBuilder &e, ArrayRef<Value> masks,
+                         ArrayRef<Dim> index, mlir::Builder &b)
+    : isScored(e.constant(b.getI1Type(), 1)) {
+  Val sum, isVisible = isScored;
   for (Value mask : masks) {
     Val term = e.atBroadcast(mask, index);
-    visible =
-        visible & (term.isFloat() ? invert(term <= nn::hidingAddend) : term);
-    if (term.isFloat())
+    if (nn::isBool(mask)) {
+      isVisible = isVisible & term;
+    } else if (nn::erases(mask)) {
+      Val keeps = invert(equal(term, 0));
+      isScored = isScored & keeps;
+      sum = sum ? select(keeps, sum, 0) : sum;
+    } else {
+      term = castScalar(term, b.getF32Type());
       sum = sum ? sum + term : term;
+    }
   }
-  return select(visible, sum ? sum : e.constant(b.getF32Type(), 0), -HUGE_VAL);
+  addend =
+      select(isVisible, sum ? sum : e.constant(b.getF32Type(), 0), -HUGE_VAL);
 }
 
 /// How much of an axis of `size` a sequence uses. `lengths` may be null.
@@ -36,84 +50,151 @@ static Val getLength(EntryBuilder &entry, RegionBuilder &e, const Dim &size,
   return lengths ? e.at(lengths, batch) : e.compute(size);
 }
 
-static Shape getTileCounts(ArrayRef<Dim> extents) {
-  return {extents[0], ceilDiv(extents[1], attentionTile),
-          ceilDiv(extents[2], attentionTile)};
+namespace {
+/// Some masks, on the axes where they vary.
+struct MaskSpace {
+  enum Axis : uint8_t { Batch, Head, Query, Key };
+
+  Shape getTileCounts() const {
+    return {shape[Batch], ceilDiv(shape[Query], attentionTile),
+            ceilDiv(shape[Key], attentionTile)};
+  }
+  Val getLength(RegionBuilder &e, Axis axis, const Dim &batch) const {
+    return ::getLength(entry, e, shape[axis], batch,
+                       axis == Key ? lengths : Value());
+  }
+  /// Where the best of the query at `index` lies.
+  Dim locateBest(Index index) const {
+    index.resize(Key);
+    for (auto [coordinate, extent] : llvm::zip(index, shape))
+      coordinate = extent == 1 ? 0 : coordinate;
+    return linearize(index, ArrayRef(shape).drop_back());
+  }
+  Value buildBest() const;
+  Value buildStates(Value best) const;
+
+  EntryBuilder &entry;
+  SmallVector<Value> masks;
+  Value lengths;
+  Shape shape;
+};
+} // namespace
+
+Value MaskSpace::buildBest() const {
+  mlir::ImplicitLocOpBuilder &b = entry.getBuilder();
+  Value best =
+      entry.allocate(product(ArrayRef(shape).drop_back()), b.getF32Type());
+  RouteOp route = entry.findRouteAtEnd(shape[Query]);
+  RegionBuilder e(entry);
+  RowSpace({shape[Batch], shape[Query], shape[Head]}, route)
+      .build(entry, e, [&](Index i) {
+        Index row = {i[0], i[2], i[1], 0};
+        Val highest = e.reduce(
+            Reduction::Max, getLength(e, Key, i[0]), shape[Key],
+            [&](const Dim &key) {
+              return MaskElement(e, masks, withAxis(row, Key, key), b).addend;
+            });
+        e.store(highest, best, locateBest(row));
+      });
+  return best;
 }
 
-/// Appends the kernel that maps `masks` over batches, queries and keys.
-static Value buildTileMap(EntryBuilder &entry, ArrayRef<Value> masks,
-                          ArrayRef<Dim> extents, Value lengths) {
+Value MaskSpace::buildStates(Value best) const {
   mlir::Builder &b = entry.getBuilder();
-  Shape tiles = getTileCounts(extents);
-  Value map = entry.allocate(product(tiles), b.getI32Type());
+  Shape tiles = getTileCounts();
+  Value states = entry.allocate(product(tiles), b.getI32Type());
   RegionBuilder e(entry);
+  // One sum counts both the visible keys and, above those, the masked ones.
+  constexpr int64_t masked = int64_t(1) << 32;
+  auto count = [&](const Index &index) {
+    auto [addend, isScored] = MaskElement(e, masks, index, b);
+    Val isHidden = equal(addend, -HUGE_VAL);
+    if (best)
+      isHidden = isHidden |
+                 (addend - e.load(best, locateBest(index)) <= nn::hidingAddend);
+    Val isPlain = equal(addend, 0) & isScored;
+    return select(isHidden, masked, select(isPlain, 1, masked + 1));
+  };
   RowSpace(tiles, {}).build(entry, e, [&](Index tile) {
-    auto sumOver = [&](int axis, function_ref<Val(Dim)> body) {
-      Dim first = tile[axis] * attentionTile;
-      Val left = getLength(entry, e, extents[axis], tile[0],
-                           axis == 2 ? lengths : Value()) -
-                 e.compute(first);
-      return e.reduce(
-          nn::Reduction::Sum, minimum(maximum(left, 0), attentionTile),
-          attentionTile, [&](const Dim &i) {
-            return body(e.name(e.compute(first + i), extents[axis]));
-          });
+    auto sumOver = [&](Axis axis, function_ref<Val(Dim)> body) {
+      Dim first = tile[axis - 1] * attentionTile;
+      Val left = getLength(e, axis, tile[0]) - e.compute(first);
+      return e.reduce(Reduction::Sum, minimum(maximum(left, 0), attentionTile),
+                      attentionTile, [&](const Dim &i) {
+                        return body(e.name(e.compute(first + i), shape[axis]));
+                      });
     };
-    // One sum counts both the visible keys and, above those, the masked ones.
-    constexpr int64_t masked = 2 * attentionTile * attentionTile;
-    Val counts = sumOver(1, [&](const Dim &query) {
-      return sumOver(2, [&](const Dim &key) {
-        Val addend = getAddend(e, masks, {tile[0], 0, query, key}, b);
-        Val other = select(equal(addend, -HUGE_VAL), masked, masked + 1);
-        return select(equal(addend, 0), 1, other);
+    auto countHead = [&](const Dim &head) {
+      return sumOver(Query, [&](const Dim &query) {
+        return sumOver(Key, [&](const Dim &key) {
+          return count({tile[0], head, query, key});
+        });
       });
-    });
+    };
+    Val counts = shape[Head] == 1
+                     ? countHead(0)
+                     : e.reduce(Reduction::Sum, shape[Head], countHead);
     Val shown = select(counts < masked, int(Visible), int(Mixed));
-    e.store(select(equal(counts % masked, 0), int(Hidden), shown), map,
+    e.store(select(equal(counts % masked, 0), int(Hidden), shown), states,
             linearize(tile, tiles));
   });
-  return map;
+  return states;
 }
 
 void Masking::define(EntryBuilder &entry, RegionBuilder &e,
                      TileMaps &tileMaps) const {
   mlir::ImplicitLocOpBuilder &b = entry.getBuilder();
   mlir::Operation *kernel = limit.getParentOp();
-  Shape extents = {getDim(query, 0), getDim(query, 1), getDim(key, 1)};
-  e.define(limit, extents[0], [&](Index i) -> Scalars {
-    return {getLength(entry, e, extents[1], i[0]),
-            getLength(entry, e, extents[2], i[0], lengths)};
+  MaskSpace whole{
+      entry,
+      masks,
+      lengths,
+      {getDim(query, 0), getDim(query, 2), getDim(query, 1), getDim(key, 1)}};
+  e.define(limit, whole.shape[0], [&](Index i) -> Scalars {
+    return {whole.getLength(e, MaskSpace::Query, i[0]),
+            whole.getLength(e, MaskSpace::Key, i[0])};
   });
-  e.define(mask, {extents[0], getDim(query, 2), extents[1], extents[2]},
-           [&](Index i) -> Scalars { return {getAddend(e, masks, i, b)}; });
 
-  // The map covers the masks that all heads share, on the axes where they vary.
-  auto shared = llvm::filter_to_vector(
-      masks, [](Value term) { return getDim(term, 1) == 1; });
-  Shape varying(4, 1);
+  // Booleans hide a key whatever the others do, so those that all heads share
+  // are enough for a map.
+  bool isBoolean = llvm::all_of(masks, nn::isBool);
+  MaskSpace mapped{entry, {}, lengths, Shape(4, 1)};
   std::string name = toText(lengths.getAsOpaquePointer());
-  for (Value term : shared) {
-    varying = nn::broadcastShapes(varying, nn::getShape(term));
+  for (Value term : masks) {
+    if (isBoolean && getDim(term, MaskSpace::Head) != 1)
+      continue;
+    mapped.masks.push_back(term);
+    mapped.shape = nn::broadcastShapes(mapped.shape, nn::getShape(term));
     name += toText(term.getAsOpaquePointer());
   }
-  varying.erase(varying.begin() + 1);
-  if (lengths || entry.findRoute(varying[1]) || entry.findRouteIn(varying[2]))
-    varying[0] = extents[0];
-  Value &map = tileMaps[name];
-  if (!map && !shared.empty()) {
+  if (lengths || entry.findRoute(mapped.shape[MaskSpace::Query]) ||
+      entry.findRouteIn(mapped.shape[MaskSpace::Key]))
+    mapped.shape[0] = whole.shape[0];
+  TileMap &map = tileMaps[name];
+  if (!map.states && !mapped.masks.empty()) {
     mlir::OpBuilder::InsertionGuard restore(b);
     b.setInsertionPoint(kernel);
     b.setLoc(mlir::NameLoc::get(b.getStringAttr("tile map")));
-    map = buildTileMap(entry, shared, varying, lengths);
+    map.best = isBoolean ? Value() : mapped.buildBest();
+    map.states = mapped.buildStates(map.best);
     b.setLoc(kernel->getLoc());
   }
-  e.define(tile, getTileCounts(extents), [&](Index index) -> Scalars {
-    for (auto [coordinate, extent] : llvm::zip(index, varying))
+
+  e.define(mask, whole.shape, [&](Index i) -> Scalars {
+    auto [addend, isScored] = MaskElement(e, masks, i, b);
+    if (!map.best)
+      return {addend};
+    // A query with a visible tile has a best of at least 0, and so no shift.
+    Val best = e.load(map.best, mapped.locateBest(i));
+    return {addend, select((best < 0) & (best > -HUGE_VAL), best, 0), isScored};
+  });
+  e.define(tile, whole.getTileCounts(), [&](Index index) -> Scalars {
+    Shape tiles = mapped.getTileCounts();
+    for (auto [coordinate, extent] : llvm::zip(index, tiles))
       coordinate = extent == 1 ? 0 : coordinate;
-    Val state = map ? e.load(map, linearize(index, getTileCounts(varying)))
-                    : e.compute(int(Visible));
-    return {shared.size() == masks.size()
+    Val state = map.states ? e.load(map.states, linearize(index, tiles))
+                           : e.compute(int(Visible));
+    return {mapped.masks.size() == masks.size()
                 ? state
                 : select(equal(state, int(Hidden)), state, int(Mixed))};
   });

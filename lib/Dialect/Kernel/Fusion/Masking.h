@@ -7,12 +7,22 @@
 
 namespace mod::kernel {
 
-/// A tile map for each set of masks, kept for the layers that share them.
-using TileMaps = llvm::StringMap<mlir::Value>;
+/// The buffers that describe a set of masks.
+struct TileMap {
+  /// A TileState for each tile, and each query's highest addend. The second is
+  /// null unless a mask has floats.
+  mlir::Value states, best;
+};
+/// They are kept for the layers that share their masks.
+using TileMaps = llvm::StringMap<TileMap>;
 
-/// The sum of `masks` at (batch, head, query, key), or -inf if any hides it.
-Val getAddend(RegionBuilder &e, ArrayRef<mlir::Value> masks,
+/// What some masks come to at (batch, head, query, key).
+struct MaskElement {
+  MaskElement(RegionBuilder &e, ArrayRef<mlir::Value> masks,
               ArrayRef<Dim> index, mlir::Builder &b);
+  /// The addend is -inf for a hidden key. The product counts if `isScored`.
+  Val addend, isScored;
+};
 
 /// The masks of an attention, and the regions of its kernel that they decide.
 struct Masking {
@@ -21,7 +31,7 @@ struct Masking {
   SmallVector<mlir::Value> masks;
   mlir::Region &limit, &tile, &mask;
 
-  /// Also puts the kernel of the tile map ahead, if there is none yet.
+  /// Also puts the kernels of the tile map ahead, if there is none yet.
   void define(EntryBuilder &entry, RegionBuilder &e, TileMaps &tileMaps) const;
 };
 

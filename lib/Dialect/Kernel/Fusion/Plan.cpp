@@ -15,7 +15,8 @@ static constexpr int mostInlinedConcats = 5;
 
 bool kernel::isDotProduct(Operation *op) {
   auto matmul = llvm::dyn_cast<MatMulOp>(op);
-  return matmul && (getDim(matmul, -1) == 1 || !isFloat(matmul));
+  return matmul && (getDim(matmul, -1) == 1 || !isFloat(matmul) ||
+                    getElement(matmul).isF64());
 }
 
 bool kernel::isColumnSum(Operation *op) {

@@ -1,6 +1,7 @@
 //===- Products.cpp - Kernels of matmuls and attentions -------------------===//
 
 #include "KernelBuilder.h"
+#include "ScalarFunctions.h"
 #include "mod/Dialect/NN/Evaluate.h"
 
 using namespace mod;
@@ -100,8 +101,9 @@ void KernelBuilder::defineEpilogue(mlir::Region &region) {
 }
 
 void KernelBuilder::defineLoad(mlir::Region &region, Value tensor) {
-  e.define(region, getShape(tensor),
-           [&](Index i) -> Scalars { return {e.at(tensor, i)}; });
+  e.define(region, getShape(tensor), [&](Index i) -> Scalars {
+    return {castScalar(e.at(tensor, i), entry.getBuilder().getF32Type())};
+  });
 }
 
 void KernelBuilder::defineStore(mlir::Region &region, unsigned result) {

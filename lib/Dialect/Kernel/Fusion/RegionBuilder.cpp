@@ -166,7 +166,8 @@ std::string RegionBuilder::getKey(Value tensor, ArrayRef<Dim> index) const {
 }
 
 void RegionBuilder::bind(Value tensor, ArrayRef<Dim> index, Val value) {
-  scopes.back()[getKey(tensor, index)] = value;
+  scopes.back()[getKey(tensor, index)] =
+      castScalar(value, nn::getElement(tensor));
 }
 
 Val RegionBuilder::load(Value buffer, const Dim &offset, int64_t ahead) {
@@ -176,6 +177,8 @@ Val RegionBuilder::load(Value buffer, const Dim &offset, int64_t ahead) {
 }
 
 void RegionBuilder::store(Val value, Value buffer, const Dim &offset) {
+  if (value.isFloat())
+    value = castScalar(value, nn::getElement(buffer));
   StoreOp::create(builder, value, buffer, compute(offset));
 }
 
@@ -198,7 +201,12 @@ Val RegionBuilder::at(Value tensor, ArrayRef<Dim> index) {
     }
     if (Value buffer = entry.findBuffer(tensor))
       return load(buffer, linearize(index, getShape(tensor)));
-    return build(tensor.getDefiningOp(), index);
+    // Arithmetic is wider than narrow integers, which wrap.
+    Operation *op = tensor.getDefiningOp();
+    Val value = build(op, index);
+    bool computes =
+        llvm::isa<nn::MapOp, nn::MatMulOp, nn::ReduceOp, nn::CumSumOp>(op);
+    return computes || value.isFloat() ? castScalar(value, element) : value;
   });
 }
 
@@ -275,10 +283,12 @@ Val RegionBuilder::build(Operation *op, ArrayRef<Dim> index) {
         return castScalar(result, nn::getElement(sizes));
       })
       .Case([&](nn::MapOp map) {
-        return applyFunction(
+        Val result = applyFunction(
             map, llvm::map_to_vector(map.getInputs(), [&](Value input) {
               return atBroadcast(input, index);
             }));
+        return entry.rounds(map) ? roundTo(result, nn::getElement(map))
+                                 : result;
       })
       .Case([&](nn::DequantizeOp matrix) {
         int64_t perByte = 8 / matrix.getBits();

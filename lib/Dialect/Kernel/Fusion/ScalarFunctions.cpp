@@ -21,8 +21,12 @@ Val kernel::castScalar(Val x, mlir::Type element) {
                : select(x, makeConstant(*x.builder, scalar, 1), 0);
   if (element.isInteger(1))
     return invert(equal(x, 0));
+  if (element.isFloat() && !x.isFloat())
+    return x.convert<arith::SIToFPOp>(scalar);
   if (element.isFloat())
-    return x.isFloat() ? x : x.convert<arith::SIToFPOp>(scalar);
+    return x.getElement() == scalar ? x
+           : scalar.isF64()         ? x.convert<arith::ExtFOp>(scalar)
+                                    : x.convert<arith::TruncFOp>(scalar);
   // Out of range, the conversion would be poison, and might become an index.
   if (x.isFloat())
     x = select(x.apply<math::AbsFOp>() < 0x1p63, x, 0)
@@ -33,6 +37,30 @@ Val kernel::castScalar(Val x, mlir::Type element) {
              ? x & 0xff
              : x.convert<arith::TruncIOp>(element).convert<arith::ExtSIOp>(
                    scalar);
+}
+
+Val kernel::roundTo(Val x, mlir::Type element) {
+  mlir::Type f32 = x.getElement();
+  if (element.isF16())
+    return x.convert<arith::TruncFOp>(element).convert<arith::ExtFOp>(f32);
+  if (!element.isBF16())
+    return x;
+  Val bits = x.convert<arith::BitcastOp>(x.builder->getI32Type());
+  bits = (bits + 0x7fff + ((bits >> 16) & 1)) & -0x10000;
+  return select(equal(x, x), bits.convert<arith::BitcastOp>(f32), x);
+}
+
+/// Upstream approximates erf only for f32. This series has no negative term.
+static Val getErf(Val x) {
+  if (x.getElement().isF32())
+    return x.apply<math::ErfOp>();
+  constexpr int terms = 110;
+  x = select(x > 6, 6, select(x < -6, -6, x));
+  Val square = x * x, sum = square * (2.0 / (2 * terms + 1)) + 1.0;
+  for (int n = terms - 1; n > 0; --n)
+    sum = square * (2.0 / (2 * n + 1)) * sum + 1.0;
+  return x * (2 * std::numbers::inv_sqrtpi) * sum *
+         (-square).apply<math::ExpOp>();
 }
 
 /// Truncating division, which traps on nothing.
@@ -108,12 +136,12 @@ Val kernel::applyFunction(nn::MapOp op, ArrayRef<Val> operands) {
   case Fn::Sin:      return a.apply<math::SinOp>();
   case Fn::Cos:      return a.apply<math::CosOp>();
   case Fn::Tanh:     return a.apply<math::TanhOp>();
-  case Fn::Erf:      return a.apply<math::ErfOp>();
+  case Fn::Erf:      return getErf(a);
   case Fn::Sigmoid:  return gate(1.0, a);
   case Fn::Silu:     return gate(a, a);
   case Fn::Relu:     return select(a < 0, 0, a);
   case Fn::GeluTanh: return gate(a, (a * a * (0.044715 * twiceTanhScale) + twiceTanhScale) * a);
-  case Fn::Gelu:     return ((a * (1 / std::numbers::sqrt2)).apply<math::ErfOp>() * 0.5 + 0.5) * a;
+  case Fn::Gelu:     return (getErf(a * (1 / std::numbers::sqrt2)) * 0.5 + 0.5) * a;
   case Fn::StopGradient:
   case Fn::Dropout:  return a;
   case Fn::DropoutFactor: return getDropoutFactor(a, b, operands[2]);

@@ -11,8 +11,10 @@ namespace mod::kernel {
 /// One element of `op`, from one of each operand.
 Val applyFunction(nn::MapOp op, ArrayRef<Val> operands);
 
-/// `x` as the scalar that holds an `element`. Floats keep f32's precision.
+/// `x` as the scalar that holds an `element`. Halves keep f32's precision.
 Val castScalar(Val x, mlir::Type element);
+/// The nearest float `element` to such a scalar.
+Val roundTo(Val x, mlir::Type element);
 
 } // namespace mod::kernel
 

@@ -35,7 +35,7 @@ Value kernel::getSize(ImplicitLocOpBuilder &builder, const Dim &size) {
 Type kernel::getScalarType(Type element) {
   Builder builder(element.getContext());
   if (element.isFloat())
-    return builder.getF32Type();
+    return element.isF64() ? element : builder.getF32Type();
   return element.isInteger(1) ? element : builder.getI64Type();
 }
 
@@ -178,7 +178,8 @@ LogicalResult DataAttr::verify(EmitError emitError, StringRef,
 
 LogicalResult QuantizationAttr::verify(EmitError emitError, DataAttr, DataAttr,
                                        int64_t bits, int64_t blockRows,
-                                       int64_t blockColumns, int64_t run) {
+                                       int64_t blockColumns, int64_t run,
+                                       bool) {
   if ((bits != 4 && bits != 8) || std::min({blockRows, blockColumns}) < 1 ||
       run < 0)
     return emitError() << "expected 4 or 8 bits, in blocks that are not empty";

@@ -235,12 +235,15 @@ static LogicalResult verifyAttention(Op op, ArrayRef<Signature> others) {
            << op.getValueWidth() << " in " << op.getGroups();
   if (failed(verifyRegions(op, others)))
     return failure();
+  Builder b(op);
+  Signature mask = Signature::source(op.getMask(), "mask", 4);
+  if (op.getMask().front().back().getNumOperands() > 1)
+    mask.results.append({b.getF32Type(), b.getI1Type()});
   return verifyRegions(op, {Signature::integers(op.getLimit(), "limit", 1, 2),
                             Signature::source(op.getQuery(), "query", 4),
                             Signature::source(op.getKey(), "key", 4),
                             Signature::source(op.getValue(), "value", 4),
-                            Signature::integers(op.getTile(), "tile", 3),
-                            Signature::source(op.getMask(), "mask", 4),
+                            Signature::integers(op.getTile(), "tile", 3), mask,
                             Signature::source(op.getDropout(), "dropout", 4)});
 }
 

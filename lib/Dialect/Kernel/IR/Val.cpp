@@ -49,11 +49,16 @@ Val kernel::makeInteger(ImplicitLocOpBuilder &builder, int64_t value) {
   return materialize(builder, builder.getI64Type(), value);
 }
 
-/// Gives `a` and `b` one type, of at least `lanes`.
+/// Gives `a` and `b` one type, of at least `lanes`. An f32 becomes an f64
+/// beside one.
 static std::pair<Val, Val> unify(const Term &a, const Term &b,
                                  int64_t lanes = 0) {
   Val x = a.val ? a.val : materialize(*b.val.builder, b.val.getElement(), a);
   Val y = b.val ? b.val : materialize(*x.builder, x.getElement(), b);
+  for (Val *narrow : {&x, &y})
+    if (narrow->getElement().isF32() &&
+        (x.getElement().isF64() || y.getElement().isF64()))
+      *narrow = narrow->convert<arith::ExtFOp>(x.builder->getF64Type());
   lanes = std::max({lanes, x.getLanes(), y.getLanes()});
   x = x.broadcast(lanes);
   return {x, y.broadcast(lanes)};

@@ -40,7 +40,7 @@ chooseFormat(PackOp op, TargetAttr target, Precision precision) {
   int64_t group = chooseGroup(depth, run);
   bool keepsCodes = own && (run % group == 0 || run == depth);
   if (precision == Precision::Int8 ||
-      (precision == Precision::Stored && keepsCodes))
+      (precision == Precision::Stored && keepsCodes && !own.getWeightOnly()))
     return {inWords(group, 4, keepsCodes ? own.getBits() : 8), b.getI8Type()};
   return {floats, target.getOperandType()};
 }

@@ -94,9 +94,10 @@ struct SeparateOutliers final
     Precision precision = kernel::getTarget(module).getPrecision();
     auto entries = getUnfusedEntries(module);
     llvm::erase_if(entries, [&](mlir::func::FuncOp entry) {
-      bool keepsCodes = precision == Precision::Stored &&
-                        !hasGradients(entry) &&
-                        !entry.getOps<DequantizeOp>().empty();
+      bool keepsCodes =
+          precision == Precision::Stored && !hasGradients(entry) &&
+          !llvm::all_of(entry.getOps<DequantizeOp>(),
+                        std::mem_fn(&DequantizeOp::getWeightOnly));
       return precision != Precision::Int8 && !keepsCodes;
     });
     if (entries.empty())

@@ -132,7 +132,7 @@ Value Builder::rope(Value x, Value cos, Value sin) {
 Value Builder::dequantize(Value codes, Value scales, Value zeros, int64_t bits,
                           ArrayRef<int64_t> block) {
   return create<DequantizeOp>(scales.getType(), codes, scales, zeros, bits,
-                              block);
+                              block, /*weight_only=*/false);
 }
 
 //===----------------------------------------------------------------------===//

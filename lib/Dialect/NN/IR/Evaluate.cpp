@@ -3,6 +3,7 @@
 #include "mod/Dialect/NN/Evaluate.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mod/Dialect/NN/Masks.h"
 #include "mod/Dialect/NN/Model.h"
 
 using namespace mlir;
@@ -222,7 +223,7 @@ Result Evaluator::visit(MapOp op, ArrayRef<Dim> index) const {
     return at(op.getInputs()[i], getBroadcastIndex(op.getInputs()[i], index));
   };
   Result a = operand(0);
-  if (!a)
+  if (!a || (probe && findUnhiddenMask(op)))
     return a;
   if (op.getFn() == Fn::Select)
     return operand(std::get<Dim>(*a) == 1 ? 1 : 2);

@@ -308,8 +308,9 @@ static Type inferAttention(Op op) {
   require(q[2].divideExactly(v[2]).has_value(), "expected ", v[2],
           " groups to divide ", q[2], " heads");
   for (Value mask : op.getMasks()) {
-    require(isFloat(mask) || isBool(mask), "expected a float or i1 mask, got ",
-            mask.getType());
+    require(isFloat(mask) || isBool(mask) ||
+                getElement(mask).isSignlessInteger(8),
+            "expected a float, i1 or i8 mask, got ", mask.getType());
     requireBroadcast(mask, {q[0], q[2], q[1], v[1]});
   }
   if constexpr (requires { op.getFactors(); })

@@ -81,9 +81,9 @@ struct Raise final : ModelPass<nn::impl::RaisePassBase<Raise>> {
   void run(mlir::func::FuncOp model) override {
     removeRedundancy(model);
     applyInTurn(model, dropIdentity, raiseNorm, dropCastPair, absorbAffine,
-                raiseActivation, raiseRope, widenRope, dropUnhiding,
-                raiseAttention, dropRepeatedHeads, rebuildTranspose,
-                rebuildReshape);
+                raiseActivation, raiseRope, widenRope, raiseAttention,
+                dropRepeatedHeads, rebuildTranspose, rebuildReshape,
+                dropBlindGuard);
   }
 };
 } // namespace

@@ -20,7 +20,7 @@ mlir::LogicalResult raiseNorm(MapOp op, Rewriter &rewriter);
 mlir::LogicalResult absorbAffine(MapOp op, Rewriter &rewriter);
 mlir::LogicalResult raiseRope(MapOp op, Rewriter &rewriter);
 mlir::LogicalResult widenRope(ConcatOp op, Rewriter &rewriter);
-mlir::LogicalResult dropUnhiding(MapOp op, Rewriter &rewriter);
+mlir::LogicalResult dropBlindGuard(MapOp op, Rewriter &rewriter);
 mlir::LogicalResult raiseAttention(MatMulOp op, Rewriter &rewriter);
 mlir::LogicalResult dropRepeatedHeads(AttentionOp op, Rewriter &rewriter);
 

@@ -7,6 +7,8 @@
 
 #include "Raise.h"
 
+#include "mod/Dialect/NN/Masks.h"
+
 using namespace mod;
 using namespace mod::nn;
 using llvm::SmallVectorImpl;
@@ -14,9 +16,9 @@ using mlir::LogicalResult;
 using mlir::Operation;
 using mlir::Value;
 
-static bool isHidingAddend(Value fill) {
-  return getSplat(fill).value_or(0) <= hidingAddend;
-}
+/// A floor this low is reached only by a hidden key's score, where it is as if
+/// it applied to the masks alone. It is about the least that f16 holds.
+static constexpr double highestFloor = -6e4;
 
 /// Whether `op` only regroups the axes ahead of the last two.
 static bool regroupsBatches(ReshapeOp op) {
@@ -48,13 +50,18 @@ static Value skipToSoftmax(Value value, double &dropout) {
 }
 
 namespace {
-/// Scores as `cap(scale * product) + sum(weight * term)`.
+/// Scores as `cap(scale * product)`, and then some steps that mask them.
 struct Scores {
-  struct Term {
-    Value value;
-    /// The shape of the scores where the term was applied.
+  struct Step {
+    /// `Add` adds `value`. `Select` keeps the scores where `value` holds, or
+    /// where it does not if `isNegated`, and puts `fill` elsewhere. `Max`
+    /// raises them to `value`.
+    Fn fn;
+    Value value, fill;
+    /// The shape of the scores at that point.
     Shape shape;
-    bool negated = false;
+    bool isNegated = false;
+    /// What the numbers are multiplied by afterwards.
     double weight = 1;
   };
 
@@ -65,7 +72,7 @@ struct Scores {
 
   MatMulOp product;
   double scale = 1, softcap = 0;
-  SmallVector<Term> terms;
+  SmallVector<Step> steps;
   /// The shape B, H, S, T, if any step had it.
   Shape shape;
 };
@@ -74,9 +81,12 @@ struct Scores {
 bool Scores::multiplyBy(double factor) {
   scale *= factor;
   softcap *= factor;
-  for (Term &term : terms)
-    term.weight *= factor;
-  return factor > 0;
+  for (Step &step : steps)
+    step.weight *= factor;
+  return factor > 0 && llvm::none_of(steps, [](const Step &step) {
+           return step.fn == Fn::Max &&
+                  *getSplat(step.value) * step.weight > highestFloor;
+         });
 }
 
 std::optional<Scores> Scores::matchStep(MapOp op, int side, unsigned depth) {
@@ -102,21 +112,26 @@ std::optional<Scores> Scores::matchStep(MapOp op, int side, unsigned depth) {
     matches = side == 0 && splat > 0 && scores->multiplyBy(1 / splat);
     break;
   case Fn::Tanh:
-    matches = scores->terms.empty() && std::exchange(scores->softcap, 1) == 0;
+    matches = scores->steps.empty() && std::exchange(scores->softcap, 1) == 0;
     break;
   case Fn::Max: // Keeps a sum of masks from reaching -inf.
-    matches = isHidingAddend(other);
+    matches = splat <= highestFloor;
+    scores->steps.push_back({Fn::Max, other, {}, getShape(input)});
     break;
   case Fn::Add:
-    scores->terms.push_back({other, getShape(input)});
-    break;
   case Fn::Sub:
-    matches = side == 0;
-    scores->terms.push_back({other, getShape(input), false, -1});
+    matches = op.getFn() == Fn::Add || side == 0;
+    scores->steps.push_back({Fn::Add,
+                             other,
+                             {},
+                             getShape(input),
+                             false,
+                             op.getFn() == Fn::Add ? 1.0 : -1.0});
     break;
   case Fn::Select:
-    matches = isHidingAddend(other);
-    scores->terms.push_back({op.getInputs()[0], getShape(input), side == 2});
+    matches = getSplat(other).has_value();
+    scores->steps.push_back(
+        {Fn::Select, op.getInputs()[0], other, getShape(input), side == 2});
     break;
   default:
     matches = false;
@@ -189,22 +204,48 @@ static Shape getBatches(const Scores &scores, ArrayRef<Dim> shape) {
   return {floorDiv(count, heads), heads};
 }
 
-/// Adds `mask` to `masks`, as the simplest terms that mean the same.
-static void addTerms(Value mask, SmallVectorImpl<Value> &masks) {
-  if (auto clamp = matchWithSplat(mask, Fn::Max);
-      clamp && clamp->second <= hidingAddend)
-    return addTerms(clamp->first, masks);
+/// Adds `mask` to `masks`, with whatever makes it -inf as a boolean.
+static void addTerms(Builder &b, Value mask, SmallVectorImpl<Value> &masks) {
   MapOp select = getMap(mask, Fn::Select);
-  if (select && getSplat(select.getInputs()[1]) == 0 &&
-      isHidingAddend(select.getInputs()[2]))
-    return masks.push_back(select.getInputs()[0]);
-  // Heads share a tile map of the terms that they share, so keep those apart.
+  if (select && getSplat(select.getInputs()[2]) == -HUGE_VAL) {
+    masks.push_back(b.raiseRank(select.getInputs()[0], 4));
+    return addTerms(b, select.getInputs()[1], masks);
+  }
+  // A bias for each head stays apart from what hides a key from them all.
   MapOp sum = getMap(mask, Fn::Add);
-  auto isPerHead = [](Value v) { return getRank(v) > 2 && getDim(v, -3) != 1; };
-  if (!sum || !isPerHead(mask))
-    return masks.push_back(mask);
-  for (Value term : sum.getInputs())
-    addTerms(term, masks);
+  if (sum && getRank(mask) > 2 && getDim(mask, -3) != 1)
+    for (Value term : sum.getInputs())
+      addTerms(b, term, masks);
+  else if (getSplat(mask) != 0)
+    masks.push_back(b.raiseRank(mask, 4));
+}
+
+/// Adds the masks that do what `step` does.
+static void addStep(Builder &b, const Scores::Step &step, ArrayRef<Dim> batches,
+                    SmallVectorImpl<Value> &masks) {
+  mlir::Type f32 = b.builder.getF32Type();
+  if (step.fn == Fn::Add) {
+    Value term = step.weight == 1 ? step.value : b.mul(step.value, step.weight);
+    return addTerms(b, regroup(b, term, step.shape, batches), masks);
+  }
+  if (step.fn == Fn::Max) {
+    Value sum = CombinedMasks(b, masks, f32).addend;
+    llvm::erase_if(masks, std::not_fn(erases));
+    if (sum)
+      masks.push_back(
+          b.map(Fn::Max, {sum, *getSplat(step.value) * step.weight}));
+    return;
+  }
+  Value keeps = step.isNegated ? b.map(Fn::Not, step.value) : step.value;
+  keeps = regroup(b, keeps, step.shape, batches);
+  double fill = *getSplat(step.fill) * step.weight;
+  if (fill == -HUGE_VAL)
+    return masks.push_back(keeps);
+  for (Value &earlier : llvm::make_filter_range(masks, isBool))
+    earlier = b.map(Fn::Or, {earlier, b.map(Fn::Not, keeps)});
+  masks.push_back(b.cast(keeps, b.builder.getI8Type()));
+  if (fill != 0)
+    masks.push_back(b.select(keeps, b.scalar(0.0, f32), fill));
 }
 
 LogicalResult nn::raiseAttention(MatMulOp op, Rewriter &rewriter) {
@@ -217,6 +258,9 @@ LogicalResult nn::raiseAttention(MatMulOp op, Rewriter &rewriter) {
   if (!scores)
     return rewriter.notifyMatchFailure(
         op, "the scores are not a scaled, masked product");
+  if (getElement(op).isF64())
+    return rewriter.notifyMatchFailure(op,
+                                       "attention's kernels compute in f32");
   Shape shape = getShape(scores->product.getResult());
   Shape resultShape = getShape(op.getResult());
   Shape batches = getBatches(*scores, shape);
@@ -251,12 +295,8 @@ LogicalResult nn::raiseAttention(MatMulOp op, Rewriter &rewriter) {
   v = toTokenMajor(v, resultShape, shared ? 1 : batches[1]);
 
   SmallVector<Value> masks;
-  for (auto &[value, termShape, negated, weight] : scores->terms) {
-    Value mask = negated ? b.map(Fn::Not, value) : value;
-    if (isFloat(mask) && weight != 1)
-      mask = b.mul(mask, weight);
-    addTerms(regroup(b, mask, termShape, batches), masks);
-  }
+  for (const Scores::Step &step : scores->steps)
+    addStep(b, step, batches, masks);
   Value result =
       b.attention(q, k, v, masks, scores->scale, scores->softcap, dropout);
   return replace(rewriter, op,
@@ -302,31 +342,40 @@ LogicalResult nn::dropRepeatedHeads(AttentionOp op, Rewriter &rewriter) {
   return mlir::success();
 }
 
-/// Whether `value` is computed from a reduction, along the last axis, of the
-/// places where `mask` hides a key.
-static bool summarizesRows(Value value, Value mask, bool reduced = false) {
-  Operation *op = value.getDefiningOp();
-  if (auto reduce = llvm::dyn_cast_if_present<ReduceOp>(op))
-    return !reduced && reduce.getAxis() == getRank(mask) - 1 &&
-           summarizesRows(reduce.getInput(), mask, true);
-  auto map = llvm::dyn_cast_if_present<MapOp>(op);
-  if (map && map.getFn() == Fn::Eq && map.getInputs()[0] == mask)
-    return reduced && isHidingAddend(map.getInputs()[1]);
-  if (!map && !isView(op))
-    return false;
-  auto tensors = llvm::filter_to_vector(op->getOperands(),
-                                        [](Value v) { return !getSplat(v); });
-  return tensors.size() == 1 && summarizesRows(tensors[0], mask, reduced);
+/// If `value` is 0 for the rows of `addend` that are all -inf, and else
+/// `other`: those two.
+static std::pair<Value, Value> matchBlindRows(Value value) {
+  MapOp select = getMap(value, Fn::Select);
+  if (!select || getSplat(select.getInputs()[1]) != 0)
+    return {};
+  MapOp test = getMap(select.getInputs()[0], Fn::Eq);
+  auto best = test && getSplat(test.getInputs()[1]) == -HUGE_VAL
+                  ? test.getInputs()[0].getDefiningOp<ReduceOp>()
+                  : ReduceOp();
+  if (!best || best.getKind() != Reduction::Max ||
+      best.getAxis() != getRank(best) - 1)
+    return {};
+  return {best.getInput(), select.getInputs()[2]};
 }
 
-/// mask * ~all(mask == min) -> mask
-LogicalResult nn::dropUnhiding(MapOp op, Rewriter &rewriter) {
-  Value mask = op.getInputs()[0];
-  bool unhides = op.getFn() == Fn::Mul && mask.getType() == op.getType() &&
-                 getMap(op.getInputs()[1], Fn::Cast) &&
-                 summarizesRows(op.getInputs()[1], mask);
-  if (!unhides)
-    return rewriter.notifyMatchFailure(
-        op, "it does not clear a mask's hidden rows");
-  return replace(rewriter, op, mask);
+/// What we write for a query that sees no key is attention's own rule.
+LogicalResult nn::dropBlindGuard(MapOp op, Rewriter &rewriter) {
+  auto [addend, result] = matchBlindRows(op);
+  auto swap = result ? result.getDefiningOp<TransposeOp>() : TransposeOp();
+  auto attention =
+      swap ? swap.getInput().getDefiningOp<AttentionOp>() : AttentionOp();
+  if (!attention || !swap->hasOneUse() || !attention->hasOneUse() ||
+      swap.getPermutation() != ArrayRef<int64_t>{0, 2, 1, 3} ||
+      attention.getMasks().empty() ||
+      matchBlindRows(attention.getMasks().back()) != std::pair(addend, addend))
+    return rewriter.notifyMatchFailure(op, "it clears no blind queries");
+  SmallVector<Value> masks = attention.getMasks().drop_back();
+  if (!llvm::all_of(masks, erases))
+    return rewriter.notifyMatchFailure(op, "other masks may hide keys too");
+  rewriter.setInsertionPoint(attention);
+  Builder b(rewriter, attention.getLoc());
+  addTerms(b, addend, masks);
+  rewriter.modifyOpInPlace(attention,
+                           [&] { attention.getMasksMutable().assign(masks); });
+  return replace(rewriter, op, result);
 }

@@ -2,6 +2,8 @@
 
 #include "Causality.h"
 
+#include "mod/Dialect/NN/Masks.h"
+
 using namespace mod;
 using namespace mod::nn;
 using mlir::Operation;
@@ -35,13 +37,16 @@ static bool hides(Value mask, ArrayRef<Dim> outer, const Probe &probe) {
   Operation *op = mask.getDefiningOp();
   if (isView(op))
     return hides(op->getOperand(0), getSourceIndex(op, index), probe);
+  if (MapOp floor = getMap(mask, Fn::Max))
+    return llvm::all_of(floor.getInputs(),
+                        [&](Value term) { return hides(term, index, probe); });
   return (getMap(mask, Fn::And) || getMap(mask, Fn::Add)) &&
          llvm::any_of(op->getOperands(),
                       [&](Value term) { return hides(term, index, probe); });
 }
 
 bool mod::hidesKey(Value mask, int64_t query, int64_t key, const Sizes &sizes) {
-  return hides(mask, {0, 0, query, key}, sizes);
+  return !erases(mask) && hides(mask, {0, 0, query, key}, sizes);
 }
 
 static bool hidesNextToken(mlir::ValueRange masks, const Sizes &sizes,

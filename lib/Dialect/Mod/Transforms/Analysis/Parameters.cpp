@@ -46,8 +46,7 @@ SmallVector<WeightOp> mod::parametersOf(mlir::func::FuncOp model) {
   return llvm::filter_to_vector(model.getOps<WeightOp>(), [&](WeightOp weight) {
     if (routers.contains(weight))
       return llvm::none_of(weight->getUsers(), llvm::IsaPred<DequantizeOp>);
-    return isFloat(weight) && learned.contains(weight) &&
-           weight.getType().getNumElements() > 1;
+    return isFloat(weight) && learned.contains(weight);
   });
 }
 

@@ -7,6 +7,7 @@
 #include "Positions.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/NN/Masks.h"
 
 namespace mod {
 #define GEN_PASS_DEF_DECODEPASS
@@ -345,7 +346,7 @@ struct Decode final : ModelPass<mod::impl::DecodePassBase<Decode>> {
                           builder.getBF16Type()};
     size_t type = OptionText(cacheType, "f32").asChoice({"f32", "f16", "bf16"});
     dropCache(model);
-    removeRedundancy(model);
+    dropUnhiding(model); // It shows later tokens to padding.
     for (RouteOp route : model.getOps<RouteOp>())
       checkCausal(route);
     simplifySelection(model);

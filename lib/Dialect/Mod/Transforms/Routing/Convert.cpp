@@ -4,6 +4,7 @@
 #include "RouteBlock.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/NN/Masks.h"
 
 namespace mod {
 #define GEN_PASS_DEF_CONVERTPASS
@@ -21,7 +22,7 @@ struct Settings : RoutingSettings {
 } // namespace
 
 static void routeBlocks(mlir::func::FuncOp model, const Settings &settings) {
-  removeRedundancy(model);
+  dropUnhiding(model); // It would make padding look real.
   SmallVector<TransformerBlock> found = findBlocks(model);
   require(int64_t(found.size()) == settings.blockCount,
           "the two graphs of the merged decoder have ", settings.blockCount,

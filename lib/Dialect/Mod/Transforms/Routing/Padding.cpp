@@ -3,6 +3,7 @@
 #include "Padding.h"
 
 #include "RoutedClone.h"
+#include "mod/Dialect/NN/Masks.h"
 
 using namespace mod;
 using namespace mod::nn;
@@ -39,7 +40,7 @@ static Value findVisible(Builder &b, AttentionOp attention, const Dim &batch,
                          function_ref<Value(Value)> pick) {
   Value all;
   for (Value mask : attention.getMasks()) {
-    if (!dependsOnInput(mask))
+    if (!dependsOnInput(mask) || erases(mask))
       continue;
     mask = splitMaskBatch(b, attention, mask, batch);
     Value visible = pick(b.squeeze(b.slice(mask, 1, 0, 1), 1));

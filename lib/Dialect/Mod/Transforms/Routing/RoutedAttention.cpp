@@ -2,6 +2,7 @@
 
 #include "RoutedClone.h"
 #include "Router.h"
+#include "mod/Dialect/NN/Masks.h"
 
 using namespace mod;
 using namespace mod::nn;
@@ -57,6 +58,9 @@ Value RoutedClone::clone(Builder &b, AttentionOp op) {
   Dim length = getDim(op, 1);
   SmallVector<Value> masks;
   for (Value mask : op.getMasks()) {
+    // A query that sees no kept key must not then see the hidden ones.
+    if (Value shows = kept && kept != route ? findCondition(mask) : Value())
+      mask = b.raiseRank(shows, 4);
     mask = gather(b, splitMaskBatch(b, op, mask, batch.size), 2);
     Value few = kept ? keyClone.gather(b, mask, 3) : mask;
     masks.push_back(window ? joinMasks(b, mask, length, few, kept.getSlots())

@@ -1,0 +1,51 @@
+"""Masks of every strength and narrow types, compiled and written again."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from exact_cases import CASES, DOUBLES, MASKS, write
+from harness import assert_close, build, draw, rewrite, run_onnxruntime, write_text_model
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_as_onnxruntime(name, tmp_path):
+    path, feed, expected, tolerance = write(name, tmp_path)
+    written = rewrite(path, "written.onnx")
+    for got in (build(path)(**feed), run_onnxruntime(written, feed)):
+        assert_close(got["y"], expected, tolerance=tolerance)
+    if name in MASKS:
+        assert rewrite(written, "again.mlir").read_text().count("nn.attention ") == 1
+        assert_close(build(written)(**feed)["y"], expected, tolerance=tolerance)
+
+
+def test_erf_of_doubles(tmp_path):
+    path = write_text_model(tmp_path / "model.onnx", "main (double[B, N] x) => (y) { y = Erf(x) }")
+    assert_close(build(path)(x=3 * DOUBLES)["y"], np.vectorize(math.erf)(3 * DOUBLES), tolerance=1e-13)
+
+
+def get_gradients(name, folder):
+    """A file of gradients, its inputs, and PyTorch's results."""
+    path, feed, expected, _ = write(name, folder)
+    feed = feed | {"y.grad": draw(*expected.shape)}
+    given = {key: torch.tensor(array, requires_grad=array.dtype == "f4") for key, array in feed.items()}
+    scores, lowest = given["q"] @ given["k"], torch.finfo().min
+    scores = scores + given["m"] if name.startswith("add") else scores.masked_fill(~given["m"], lowest)
+    scores = scores.masked_fill(~given["c"], lowest) if "c" in given else scores
+    (scores.softmax(-1) @ given["v"]).backward(given["y.grad"])
+    names = [key for key in "qkvm" if given[key].requires_grad]
+    gradients = rewrite(path, "gradients.mlir", f"--mod-grad=wrt={','.join(names)}")
+    return gradients, feed, {f"{key}.grad": given[key].grad.numpy() for key in names}
+
+
+GRADIENTS = ["add the lowest", "fill with the lowest", "add, then fill"]
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_gradients_of_queries_that_see_nothing(name, tmp_path):
+    path, feed, expected = get_gradients(name, tmp_path)
+    got = build(path)(**feed)
+    for key in expected:
+        assert_close(got[key], expected[key])
