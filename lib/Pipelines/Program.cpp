@@ -187,6 +187,7 @@ static runtime::Decoding describeDecoding(mlir::func::FuncOp step) {
   for (nn::RouterAttr router : given.getRouters())
     decoding.routers.push_back(router.getLabel().str());
   decoding.mostTokens = findLimit(step, given.getTotal().getValue()[0]);
+  decoding.readsLength = given.getReadsLength();
   return decoding;
 }
 

@@ -3,6 +3,7 @@
 #include "Decoder.h"
 
 #include <algorithm>
+#include <list>
 #include <numeric>
 #include <utility>
 
@@ -231,6 +232,40 @@ void Decoder::commit(int64_t tokens, const int64_t *routes) {
     trim(*sequence);
 }
 
+/// Runs each sequence of the batch by itself.
+void Decoder::appendEach(const int32_t *numbers, const mod_tensor *inputs,
+                         const mod_tensor *outputs) {
+  const Entry &prefill = getPrefill();
+  SizeId batchSize = prefill.inputs.end()[New - OwnInputs].shape[0].size;
+  for (int32_t i = 0, count = std::ssize(batch); i < count; ++i) {
+    std::list<std::vector<int64_t>> shapes;
+    auto pick = [&](const std::vector<Tensor> &ports, const mod_tensor *all,
+                    size_t size) {
+      std::vector<mod_tensor> own(all, all + size);
+      for (size_t j = 0; j < size; ++j) {
+        checkType("tensor", ports[j], own[j]);
+        if (!own[j].rank || ports[j].shape[0].size != batchSize)
+          continue;
+        if (own[j].shape[0] != count)
+          fail(MOD_INVALID_ARGUMENT, "'", ports[j].name, "': expected ", count,
+               " sequences, got ", own[j].shape[0]);
+        auto &shape =
+            shapes.emplace_back(own[j].shape, own[j].shape + own[j].rank);
+        shape[0] = 1;
+        own[j].shape = shape.data();
+        own[j].data = static_cast<char *>(own[j].data) +
+                      std::accumulate(shape.begin(), shape.end(),
+                                      i * getElementBytes(own[j].dtype),
+                                      std::multiplies());
+      }
+      return own;
+    };
+    append(numbers ? numbers + i : &i,
+           pick(prefill.inputs, inputs, getModel().inputs.size()).data(),
+           pick(prefill.outputs, outputs, getModel().outputs.size()).data());
+  }
+}
+
 void Decoder::append(const int32_t *numbers, const mod_tensor *inputs,
                      const mod_tensor *outputs) {
   const Entry &model = getModel();
@@ -242,8 +277,14 @@ void Decoder::append(const int32_t *numbers, const mod_tensor *inputs,
          "': expected at most ", tokens, " tokens, got ", wanted);
   for (const Sequence *sequence : batch)
     total = std::max(total, sequence->length + tokens);
-  total = std::min((total + totalGranule - 1) / totalGranule * totalGranule,
-                   program.decoding.mostTokens);
+  auto isShorter = [&](const Sequence *s) {
+    return s->length + tokens < total;
+  };
+  if (!program.decoding.readsLength)
+    total = std::min((total + totalGranule - 1) / totalGranule * totalGranule,
+                     program.decoding.mostTokens);
+  else if (std::ranges::any_of(batch, isShorter))
+    return appendEach(numbers, inputs, outputs);
 
   portsInUse = 0;
   allInputs.clear();

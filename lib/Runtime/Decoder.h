@@ -66,6 +66,8 @@ private:
   mod_tensor joinHistory(size_t input, const mod_tensor &fresh, int64_t total);
   void addState(int64_t tokens, int64_t wanted, int64_t total);
   void commit(int64_t tokens, const int64_t *routes);
+  void appendEach(const int32_t *numbers, const mod_tensor *inputs,
+                  const mod_tensor *outputs);
 
   Session &session;
   const Program &program;

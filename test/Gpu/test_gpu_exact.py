@@ -1,8 +1,8 @@
 """Masks of every strength and narrow types, on the emulator."""
 
 import pytest
-
 from emulated import Library
+
 from exact_cases import CASES, write
 from test_exact import GRADIENTS, get_gradients
 

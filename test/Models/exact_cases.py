@@ -24,10 +24,10 @@ CONSTANTS = {
 def attend(steps, tolerance=2e-5, **inputs):
     """Attention whose scores go from `s` to `t` by `steps`."""
     types = {"b": "bool", "f": "float"}
-    more = "".join(
-        f", {types[array.dtype.kind]}[{', '.join(str(n) if n == 1 else 'B2ST'[i] for i, n in enumerate(array.shape))}] {name}"
-        for name, array in inputs.items()
-    )
+    more = ""
+    for name, array in inputs.items():
+        sizes = ("1" if size == 1 else "B2ST"[axis] for axis, size in enumerate(array.shape))
+        more += f", {types[array.dtype.kind]}[{', '.join(sizes)}] {name}"
     body = f"s = MatMul(q, k); {steps}; p = Softmax(t); n = IsNaN(p); w = Where(n, zero, p); y = MatMul(w, v)"
     feed = {"q": draw(3, 2, S, 8), "k": draw(3, 2, 8, T), "v": draw(3, 2, T, 8)} | inputs
     return f"main ({HEADS}{more}) => (y) {{ {body} }}", feed, tolerance
@@ -58,9 +58,7 @@ MASKS = {
         m=np.where(REAL, 0, -1e4).astype("f4")[:, None, None],
     ),
     "add, then fill": attend("f = Add(s, m); t = Where(c, f, lowest)", m=get_addend(LOWEST), c=draw(1, 2, S, T) > 0),
-    "hide, then fill": attend(
-        "f = Where(m, s, infinity); t = Where(c, f, billion)", m=SHOWN, c=draw(1, 1, S, T) > -1
-    ),
+    "hide, then fill": attend("f = Where(m, s, infinity); t = Where(c, f, billion)", m=SHOWN, c=draw(1, 1, S, T) > -1),
     "a floor": attend("f = Add(s, m); g = Add(f, m); t = Max(g, lowest)", m=get_addend(LOWEST)),
     "a bias far below 0": attend("t = Add(s, m)", 2e-3, m=draw(1, 2, 1, T) - 12000),
     "a head that prefers hidden keys": attend(
@@ -82,9 +80,7 @@ TYPES = {
     "i32 wraps": compute(
         "int32[N] x", "m = Mul(x, x); s = Add(m, x); y = Div(s, x)", x=np.int32([7, 50000, 2**31 - 1, -70000])
     ),
-    "a sum of i32 wraps": compute(
-        "int32[N] x", "s = CumSum(x, axis); y = Less(s, x)", x=np.int32([2**31 - 1, 5, -9])
-    ),
+    "a sum of i32 wraps": compute("int32[N] x", "s = CumSum(x, axis); y = Less(s, x)", x=np.int32([2**31 - 1, 5, -9])),
     "u8 wraps": compute("uint8[N] x", "s = Add(x, x); y = Less(s, x)", x=np.uint8([3, 127, 128, 255])),
     "f64 differences": compute(
         "double[B, N] x", "m = ReduceMean(x, last); d = Sub(x, m); y = Cast<to = 1>(d)", x=DOUBLES + 1.7e9
@@ -107,3 +103,26 @@ def write(name, folder):
     weights |= {"last": np.array([-1]), "axis": np.array(0)}
     path = write_text_model(folder / "model.onnx", text.replace(";", "\n"), weights=weights)
     return path, feed, run_onnxruntime(path, feed)["y"], tolerance
+
+
+def write_transformer(folder, masks, head="y = Identity(h)", embed="x0 = Gather(table, ids)"):
+    """Two blocks from `ids` and `mask` to `h`. `masks` makes `shown` of them, of `length`, `at` and `queries`."""
+    blocks = "".join(
+        f"n{i} = LayerNormalization(x{i}, scale); q{i} = MatMul(n{i}, wq{i}); k{i} = MatMul(n{i}, wk{i});"
+        f"v{i} = MatMul(n{i}, wv{i}); qs{i} = Unsqueeze(q{i}, first); ks{i} = Unsqueeze(k{i}, first);"
+        f"vs{i} = Unsqueeze(v{i}, first); kt{i} = Transpose<perm = [0, 1, 3, 2]>(ks{i}); s{i} = MatMul(qs{i}, kt{i});"
+        f"t{i} = Add(s{i}, bias); p{i} = Softmax(t{i}); a{i} = MatMul(p{i}, vs{i}); r{i} = Squeeze(a{i}, first);"
+        f"o{i} = MatMul(r{i}, wo{i}); x{i + 1} = Add(x{i}, o{i});"
+        for i in range(2)
+    )
+    text = f"""main (int64[B, S] ids, int64[B, S] mask) => (y) {{
+        shape = Shape(ids); length = Gather(shape, step); at = Range(start, length, step);
+        queries = Unsqueeze(at, last); {embed}; {masks}; bias = Where(shown, zero, lowest);
+        {blocks} h = Identity(x2); {head} }}"""
+    matrices = draw(8, 8, 8) / 3
+    weights = {f"w{name}{i}": matrices[4 * i + j] for i in range(2) for j, name in enumerate("qkvo")}
+    weights |= {"table": draw(16, 8), "scale": draw(8), "filter": draw(4, 8, 3)}
+    weights |= {key: np.array(value, "f4") for key, value in CONSTANTS.items()}
+    integers = {"start": 0, "step": 1, "minus": -1, "seven": 7, "first": [1], "two": [2], "four": [4], "last": [-1]}
+    weights |= {key: np.array(value) for key, value in (integers | {"middle": [1, 2], "width": [1, 1, 8]}).items()}
+    return write_text_model(folder / "model.onnx", text.replace(";", "\n"), weights=weights)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from exact_cases import CASES, DOUBLES, MASKS, write
-from harness import assert_close, build, draw, rewrite, run_onnxruntime, write_text_model
+from exact_cases import CASES, DOUBLES, MASKS, write, write_transformer
+from harness import assert_close, assert_refused, build, draw, rewrite, run_onnxruntime, write_text_model
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -49,3 +49,28 @@ def test_gradients_of_queries_that_see_nothing(name, tmp_path):
     got = build(path)(**feed)
     for key in expected:
         assert_close(got[key], expected[key])
+
+
+CAUSAL = "shown = LessOrEqual(at, queries)"
+
+
+def test_a_model_that_reads_its_length_decodes_with_each_sequences_own(tmp_path):
+    embed = "e = Gather(table, ids); n = Cast<to = 1>(length); f = Cast<to = 1>(queries); d = Div(f, n); x0 = Add(e, d)"
+    path = write_transformer(tmp_path, CAUSAL, embed=embed)
+    ids = np.arange(140).reshape(2, 70) % 13
+    feed = {"ids": ids, "mask": np.ones_like(ids)}
+    model = build(path, "--decode")
+    assert_close(model.append(**feed)["y"], run_onnxruntime(path, feed)["y"])
+
+    step = {name: each[:, :3] for name, each in feed.items()}
+    model.rewind(5, sequence=1)
+    alone = [model.append(**{name: each[i : i + 1] for name, each in step.items()}, sequences=[i])["y"] for i in (0, 1)]
+    model.rewind(70, sequence=0)
+    model.rewind(5, sequence=1)
+    assert_close(model.append(**step)["y"], np.concatenate(alone))
+
+
+def test_a_mask_that_an_input_opens_does_not_decode(tmp_path):
+    masks = "c = LessOrEqual(at, queries); e = Equal(mask, start); u = Unsqueeze(e, middle); shown = Or(c, u)"
+    path = write_transformer(tmp_path, masks)
+    assert_refused(f"mod-compile {path} --decode -o {tmp_path}/model.so", "input 'mask' can let a token see later ones")

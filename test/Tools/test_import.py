@@ -105,7 +105,8 @@ def test_bfloat16(tmp_path):
 @pytest.mark.parametrize(("head", "matrix"), [("h", X.T), ("t", X)])
 def test_only_a_head_is_tied_to_its_table(tmp_path, head, matrix):
     text = f"""main (int64[N] ids) => (y) {{
-        x = Gather(table, ids) \n p = MatMul(x, a) \n q = MatMul(p, b) \n t = Transpose(h) \n y = MatMul(q, {head}) }}"""
+        x = Gather(table, ids) \n p = MatMul(x, a) \n q = MatMul(p, b)
+        t = Transpose(h) \n y = MatMul(q, {head}) }}"""
     square = X.T @ X
     path = write_text_model(tmp_path / "m.onnx", text, weights={"h": matrix, "table": X, "a": square, "b": square})
     exported = rewrite(path, "exported.onnx")
@@ -120,7 +121,10 @@ def test_a_bias_of_one_element_is_a_parameter(tmp_path, head):
     save_file({"bias": np.full(1, 5, "f4")}, tmp_path / "bias.safetensors")
     loaded = rewrite(path, "loaded.onnx", f"--mod-load-weights=file={tmp_path}/bias.safetensors")
     assert_close(build(loaded)(x=X)["y"], X @ weights["w"] + 5)
-    assert [each["name"] for each in json.loads(run_tool("mod-opt", loaded, "--mod-describe"))["parameters"]] == ["w", "bias"]
+    assert [each["name"] for each in json.loads(run_tool("mod-opt", loaded, "--mod-describe"))["parameters"]] == [
+        "w",
+        "bias",
+    ]
 
 
 @pytest.mark.parametrize(

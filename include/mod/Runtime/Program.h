@@ -99,7 +99,9 @@ struct Decoding {
   std::vector<Cache> caches;
   std::vector<std::string> routers;
   int64_t mostTokens = 0;
-  auto fields() { return std::tie(caches, routers, mostTokens); }
+  /// Whether each sequence must be given its own length, and no greater.
+  bool readsLength = false;
+  auto fields() { return std::tie(caches, routers, mostTokens, readsLength); }
 };
 
 struct Program {
@@ -186,7 +188,7 @@ struct GpuKernel {
 /// What mod_get_program returns. A process that links several libraries runs
 /// them all on the first one's runtime, so that checks the version of the rest.
 struct Library {
-  static constexpr int64_t currentVersion = 5;
+  static constexpr int64_t currentVersion = 6;
   int64_t version;
   /// A serialised Program.
   const char *program;

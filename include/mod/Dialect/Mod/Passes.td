@@ -25,8 +25,8 @@ def ConvertPass : Mod_Pass<"mod-convert"> {
   let description = [{
     Gives each listed block an untrained router, and runs the block on the
     selected tokens only. The defaults are `blocks=odd capacity=0.5 select=topk
-    keep-first=1 gate=one keys=all router=normed`. `docs/routing.md` says what
-    they mean. See `test/Dialect/Mod/convert*.mlir`.
+    keep-first=1 gate=one keys=all padding=skip router=normed`. `docs/routing.md`
+    says what they mean. See `test/Dialect/Mod/convert*.mlir`.
   }];
   let options = Mod_RouteOptions # [
     Mod_Option<"keys", "keys", "Which tokens are keys: routed, all or router; one, or one per block">,
@@ -35,6 +35,7 @@ def ConvertPass : Mod_Pass<"mod-convert"> {
     Mod_Option<"window", "window", "How many recent tokens are keys besides those; 0 by default">,
     Mod_Option<"unit", "unit",
                "What is routed: block, attention, mlp or both; one, or one per block">,
+    Mod_Option<"padding", "padding", "skip, or keep to route and compute padded tokens as real ones">,
     Mod_Option<"router", "router", "linear, normed or random">,
     Mod_Option<"seed", "seed", "Seeds the routers; 0 by default">,
     Mod_Option<"preset", "preset",
@@ -126,9 +127,9 @@ def GroupExpertsPass : Mod_Pass<"mod-group-experts"> {
 def SkipPaddingPass : Mod_Pass<"mod-skip-padding"> {
   let summary = "Runs a routed model's dense blocks on real tokens only";
   let description = [{
-    Routing leaves outputs at padded positions unspecified, so each dense block
-    can go behind a route that takes every real token. Blocks with a cache or
-    experts stay as they are, and so does a model that is not routed. One that has
+    Routing does not compute the padded tokens that nothing reads, so each dense block
+    can go behind a route that takes all the others. Blocks with a cache or experts stay
+    as they are, and so does a model that is not routed or keeps its padding. One that has
     gradients, or a block that cannot be routed, does too, with a remark that says
     why. Compiling does this itself. See `test/Dialect/Mod/skip-padding.mlir`.
   }];

@@ -49,11 +49,12 @@ inline constexpr int64_t smallTensorSize = 32;
 /// An integer or boolean, or a float.
 using Scalar = std::variant<Dim, double>;
 
-/// What to assume in order to evaluate more. Inputs are then all ones, and
-/// weights are read.
+/// What to assume in order to evaluate more. Weights are then read.
 struct Probe {
   virtual ~Probe() = default;
   virtual Dim bind(const Dim &size) const = 0;
+  /// The number that fills `input`.
+  virtual double getFill(mlir::Value input) const = 0;
   /// An element of the result of another dialect's op.
   virtual std::optional<Scalar> guess(mlir::Operation *op,
                                       ArrayRef<Dim> index) const = 0;

@@ -126,13 +126,15 @@ def NN_DecodingAttr : AttrDef<NN_Dialect, "Decoding"> {
   let summary = "What the runtime keeps between the runs of a decoder";
   let description = [{
     It is the `nn.decoding` of a function that `--mod-decode` has rewritten.
-    `total` is the symbol for all the tokens so far.
+    `total` is the symbol for all the tokens so far. Any greater number serves
+    as well, unless the model `reads_length`.
   }];
   let parameters = (ins "DimsAttr":$total, ArrayRefParameter<"CacheAttr">:$caches,
-                        OptionalArrayRefParameter<"RouterAttr">:$routers);
+                        OptionalArrayRefParameter<"RouterAttr">:$routers,
+                        DefaultValuedParameter<"bool", "false">:$readsLength);
   let assemblyFormat = [{
     `<` `total` `=` $total `,` `caches` `=` `[` $caches `]`
-    (`,` `routers` `=` `[` $routers^ `]`)? `>`
+    (`,` `routers` `=` `[` $routers^ `]`)? (`reads_length` `=` $readsLength^)? `>`
   }];
   let genVerifyDecl = 1;
 }

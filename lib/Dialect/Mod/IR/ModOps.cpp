@@ -202,11 +202,34 @@ void mod::simplifySelection(mlir::func::FuncOp model) {
   }
 }
 
+/// Whether `shows` is false past the counts of a route, on its last axis.
+static bool hidesUnusedSlots(mlir::Value shows) {
+  if (MapOp both = getMap(shows, Fn::And))
+    return llvm::any_of(both.getInputs(), hidesUnusedSlots);
+  mlir::Operation *op = shows.getDefiningOp();
+  if (llvm::isa_and_present<ConcatOp, BroadcastOp>(op)) // After a window.
+    return hidesUnusedSlots(op->getOperands().back());
+  MapOp less = getMap(shows, Fn::Lt);
+  auto counts =
+      less ? less.getInputs()[1].getDefiningOp<ReshapeOp>() : ReshapeOp();
+  return counts && counts.getInput().getDefiningOp<RouteOp>() &&
+         less.getInputs()[0].getDefiningOp<IotaOp>();
+}
+
+/// Whether `op` finds the greatest of values that are -inf in unused slots.
+static bool takesBestKey(mlir::Operation *op) {
+  auto best = llvm::dyn_cast<ReduceOp>(op);
+  MapOp select = best ? getMap(best.getInput(), Fn::Select) : MapOp();
+  return select && best.getKind() == Reduction::Max &&
+         getSplat(select.getInputs()[2]) == -HUGE_VAL &&
+         hidesUnusedSlots(select.getInputs()[0]);
+}
+
 void mod::checkSlotsStayApart(mlir::func::FuncOp model,
                               bool (*stopsAtCounts)(mlir::Operation *)) {
   auto routes = llvm::to_vector(model.getOps<RouteOp>());
   for (mlir::Operation &op : model.getOps()) {
-    if (stopsAtCounts && stopsAtCounts(&op))
+    if (takesBestKey(&op) || (stopsAtCounts && stopsAtCounts(&op)))
       continue;
     Dim combined = llvm::TypeSwitch<mlir::Operation *, Dim>(&op)
                        .Case<ReduceOp, SoftmaxOp, ArgSortOp>([](auto along) {

@@ -287,7 +287,8 @@ Result Evaluator::at(Value value, ArrayRef<Dim> unbound) const {
   Index index = llvm::map_to_vector(unbound, [&](auto &i) { return bind(i); });
   Operation *op = value.getDefiningOp();
   if (!op)
-    return probe ? convert(1.0, getElement(value)) : std::nullopt;
+    return probe ? convert(probe->getFill(value), getElement(value))
+                 : std::nullopt;
   if (isView(op))
     return at(op->getOperand(0), getSourceIndex(op, index));
   return llvm::TypeSwitch<Operation *, Result>(op)

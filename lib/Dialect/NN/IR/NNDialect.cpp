@@ -27,7 +27,7 @@ void NNDialect::initialize() {
 
 LogicalResult DecodingAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                    DimsAttr total, ArrayRef<CacheAttr> caches,
-                                   ArrayRef<RouterAttr> routers) {
+                                   ArrayRef<RouterAttr> routers, bool) {
   if (total.getValue().size() != 1 || !total.getValue()[0].getSymbol())
     return emitError() << "expected the total to be one symbol, got " << total;
   for (CacheAttr cache : caches)

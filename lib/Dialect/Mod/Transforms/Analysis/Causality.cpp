@@ -2,6 +2,7 @@
 
 #include "Causality.h"
 
+#include "Dataflow.h"
 #include "mod/Dialect/NN/Masks.h"
 
 using namespace mod;
@@ -71,4 +72,16 @@ void mod::checkCausal(ArrayRef<Value> masks) {
   require(hidesNextToken(masks, sizes, Sizes::few),
           "it lets a token see later ones, so the model is not causal; "
           "compile it without --decode");
+  // A prefix language model's token types open the mask, for one.
+  for (Value input : getInputs(masks))
+    for (double fill : {0, 2}) {
+      sizes.fills = {{input, fill}};
+      auto argument = llvm::cast<mlir::BlockArgument>(input);
+      require(hidesNextToken(masks, sizes, Sizes::few), "input '",
+              getInputName(llvm::cast<mlir::func::FuncOp>(
+                               argument.getOwner()->getParentOp()),
+                           argument.getArgNumber()),
+              "' can let a token see later ones, so the model is not causal; "
+              "compile it without --decode");
+    }
 }

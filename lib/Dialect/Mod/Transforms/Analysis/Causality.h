@@ -8,8 +8,7 @@
 
 namespace mod {
 
-/// Whether `mask` is known to hide `key` from `query` in the first head, when
-/// every input is all ones.
+/// Whether `mask` is known to hide `key` from `query` in the first head.
 bool hidesKey(mlir::Value mask, int64_t query, int64_t key, const Sizes &sizes);
 
 /// Whether its masks hide the next token, at the few places that are tried.

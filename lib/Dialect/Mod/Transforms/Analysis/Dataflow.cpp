@@ -30,6 +30,15 @@ OpSet mod::getAncestors(mlir::ValueRange values) {
   return found;
 }
 
+ValueSet mod::getInputs(mlir::ValueRange values) {
+  auto isInput = llvm::IsaPred<mlir::BlockArgument>;
+  ValueSet inputs;
+  inputs.insert_range(llvm::make_filter_range(values, isInput));
+  for (mlir::Operation *op : getAncestors(values))
+    inputs.insert_range(llvm::make_filter_range(op->getOperands(), isInput));
+  return inputs;
+}
+
 OpSet mod::getOpsBetween(Value from, mlir::ValueRange to) {
   OpSet ops = getDescendants(from), needed = getAncestors(to);
   ops.remove_if([&](Operation *op) { return !needed.contains(op); });

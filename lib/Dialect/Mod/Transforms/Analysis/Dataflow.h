@@ -15,6 +15,8 @@ using ValueSet = llvm::SetVector<mlir::Value>;
 OpSet getDescendants(mlir::Value value);
 /// The ops that `values` are computed by, their own included.
 OpSet getAncestors(mlir::ValueRange values);
+/// The model's inputs that `values` depend on.
+ValueSet getInputs(mlir::ValueRange values);
 /// The ops on the paths from `from` to `to`, in order.
 OpSet getOpsBetween(mlir::Value from, mlir::ValueRange to);
 /// Whether a matrix product is among them.

@@ -16,6 +16,9 @@ struct Sizes final : nn::Probe {
 
   int64_t operator()(const Dim &dim) const;
   Dim bind(const Dim &size) const override { return (*this)(size); }
+  double getFill(mlir::Value input) const override {
+    return fills.lookup_or(input, 1);
+  }
   /// As if every token were selected.
   std::optional<nn::Scalar> guess(mlir::Operation *op,
                                   ArrayRef<Dim> index) const override;
@@ -23,6 +26,8 @@ struct Sizes final : nn::Probe {
   llvm::DenseMap<const Atom *, int64_t> values;
   /// That of any other symbol, such as a cache's length.
   int64_t otherwise = 0;
+  /// Any other input is all ones.
+  llvm::DenseMap<mlir::Value, double> fills;
 };
 
 } // namespace mod

@@ -50,13 +50,18 @@ public:
   /// Throws in that case.
   const TokenLayout &get(mlir::Value value) const;
 
+  /// The layout of the results of `op`, unless it mixes tokens.
+  std::optional<TokenLayout> infer(mlir::Operation *op) const;
+  void record(mlir::Value value, TokenLayout layout) {
+    entries[value] = {std::move(layout)};
+  }
+
 private:
   struct Entry {
     std::optional<TokenLayout> layout;
     mlir::Operation *culprit = nullptr;
   };
   void propagate(const OpSet &ops);
-  std::optional<TokenLayout> infer(mlir::Operation *op) const;
   std::optional<TokenLayout> inferBroadcast(mlir::Operation *op) const;
   bool readsOnly(mlir::Value value, ArrayRef<Dim> index,
                  ArrayRef<Dim> tokens) const;

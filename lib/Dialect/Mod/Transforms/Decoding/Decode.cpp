@@ -286,7 +286,7 @@ void Decoder::finishOutputs(Builder &b) {
     addOutput(model, "mod.routes", b.concat(choices, 1));
   model->setAttr(decodingAttr, b.builder.getAttr<DecodingAttr>(
                                    b.builder.getAttr<DimsAttr>(Shape{total}),
-                                   caches, routers));
+                                   caches, routers, positions.readsLength()));
 }
 
 void Decoder::run() {

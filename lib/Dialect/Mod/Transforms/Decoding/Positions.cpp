@@ -2,6 +2,8 @@
 
 #include "Positions.h"
 
+#include "../Analysis/Causality.h"
+
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mod;
@@ -48,6 +50,17 @@ void Positions::findActivations(mlir::func::FuncOp model) {
   }
 }
 
+/// Whether `op` has `length` as a number, or combines that many elements.
+static bool takesLength(Operation &op, const Dim &length) {
+  auto usesLength = [&](const Dim &d) { return d.uses(length.getSymbol()); };
+  if (llvm::isa<ReduceOp, SoftmaxOp, ArgSortOp, MatMulOp, NormOp>(op))
+    return mixesTokens(&op, usesLength);
+  return llvm::any_of(op.getAttrs(), [&](mlir::NamedAttribute attribute) {
+    auto dims = llvm::dyn_cast<DimsAttr>(attribute.getValue());
+    return dims && llvm::any_of(dims.getValue(), usesLength);
+  });
+}
+
 Positions::Positions(mlir::func::FuncOp model, const Dim &batch,
                      const Dim &length, const Dim &total)
     : batch(batch), length(length), total(total) {
@@ -58,8 +71,10 @@ Positions::Positions(mlir::func::FuncOp model, const Dim &batch,
     if (!isActivation(input))
       replaceSymbolIn(input, length, total);
   for (Operation &op : model.front().without_terminator())
-    if (!isActivation(op.getResult(0)))
+    if (!isActivation(op.getResult(0))) {
+      isLengthRead |= takesLength(op, length);
       replaceSymbolIn(&op, length, total);
+    }
 }
 
 //===----------------------------------------------------------------------===//

@@ -24,6 +24,8 @@ public:
   bool isActivation(mlir::Value value) const {
     return activations.contains(value);
   }
+  /// Whether a value at some position changes as tokens follow it.
+  bool readsLength() const { return isLengthRead; }
   /// An attention's mask, for every query and key, as if none were routed. If
   /// the keys are two runs of tokens, it is that of the one numbered `run`.
   mlir::Value getWholeMask(nn::Builder &b, mlir::Value mask,
@@ -39,6 +41,7 @@ private:
 
   Dim batch, length, total;
   llvm::DenseSet<mlir::Value> activations;
+  bool isLengthRead = false;
 };
 
 /// Reads `axis` of `x` at `positions`. Axis 0 is the sequences.

@@ -1,7 +1,7 @@
 //===- AddExperts.cpp - Turning dense MLPs into mixtures of experts -------===//
 
 #include "../Analysis/Units.h"
-#include "../Routing/Padding.h"
+#include "../Routing/PaddingReads.h"
 #include "../Routing/RoutedClone.h"
 #include "../Routing/Router.h"
 #include "mod/Dialect/Mod/Branches.h"
@@ -72,8 +72,8 @@ static Value copy(mlir::OpBuilder &builder, Value value, StringRef prefix,
 }
 
 static void addExperts(mlir::func::FuncOp model, TransformerBlock block,
-                       int64_t number, Capacity capacity,
-                       const Settings &settings) {
+                       int64_t number, const PaddingReads &reads,
+                       Capacity capacity, const Settings &settings) {
   require(block.getRoutes().empty(),
           "it is routed already; add experts before --mod-convert");
   require(llvm::none_of(block.getOps(), llvm::IsaPred<RouteOp, ArgSortOp>),
@@ -104,7 +104,7 @@ static void addExperts(mlir::func::FuncOp model, TransformerBlock block,
   Value y = toRows(b, mlp.stream, layouts.get(mlp.sum));
   Value scores =
       buildExpertScores(b, x, settings.experts, settings.hasNoOp, id);
-  Value real = buildRealTokens(b, block.attention, getDim(x, 0));
+  Value real = buildNeededTokens(b, block.attention, getDim(x, 0), reads);
   OpSet dense = getAncestors(mlp.input);
   for (auto [expert, output] : llvm::enumerate(outputs)) {
     RouteOp route =
@@ -148,7 +148,10 @@ struct AddExperts final
 
     for (auto [number, share] : llvm::zip(numbers, capacities)) {
       try {
-        addExperts(model, findBlocks(model)[number], number, share, settings);
+        TransformerBlock block = findBlocks(model)[number];
+        PaddingReads reads =
+            findPaddingReads(block, [](size_t) { return true; }).front();
+        addExperts(model, block, number, reads, share, settings);
       } catch (const Error &error) {
         fail("cannot give block ", number, " experts: ", error.what());
       }

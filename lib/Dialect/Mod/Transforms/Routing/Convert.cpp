@@ -16,6 +16,7 @@ using namespace mod::nn;
 
 namespace {
 struct Settings : RoutingSettings {
+  bool keepsPadding;
   int64_t blockCount;
   std::map<int64_t, BlockRouting> blocks;
 };
@@ -27,8 +28,13 @@ static void routeBlocks(mlir::func::FuncOp model, const Settings &settings) {
   require(int64_t(found.size()) == settings.blockCount,
           "the two graphs of the merged decoder have ", settings.blockCount,
           " and ", found.size(), " blocks");
+  SmallVector<PaddingReads> reads = findPaddingReads(found, [&](size_t number) {
+    return settings.blocks.contains(int64_t(number));
+  });
   rewriteApart(model, found, [&] {
-    for (const auto &[number, units] : llvm::reverse(settings.blocks)) {
+    for (auto [number, units] : llvm::reverse(settings.blocks)) {
+      units.reads = reads[number];
+      units.reads.readsAll |= settings.keepsPadding;
       try {
         routeBlock(model, found[number], number, units, settings);
       } catch (const Error &error) {
@@ -53,6 +59,8 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
                                   .asChoice({"linear", "normed", "random"})),
                        OptionText(seed, "0").asInteger(0),
                        OptionText(window, "0").asInteger(0)},
+                      OptionText(padding, "skip").asChoice({"skip", "keep"}) ==
+                          1,
                       int64_t(findBlocks(model).size())};
     SmallVector<int64_t> listed =
         OptionText(blocks, "odd")

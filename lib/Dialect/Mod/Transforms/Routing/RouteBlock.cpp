@@ -135,7 +135,8 @@ static SmallVector<RouteOp> route(const TransformerBlock &block,
   SmallVector<RouteOp> routes;
   auto addRouter = [&](const RouterId &own, Capacity share) {
     Value scores = buildScores(b, x, settings.router, own);
-    Value real = buildRealTokens(b, block.attention, getDim(x, 0));
+    Value real =
+        buildNeededTokens(b, block.attention, getDim(x, 0), wanted.reads);
     Value earlier = buildEarlierTokens(b, block.attention, getDim(x, 0));
     RouteOp route = createRoute(builder, b.loc, Selection::TopK, scores, real,
                                 share, settings.keepFirst, id.block);

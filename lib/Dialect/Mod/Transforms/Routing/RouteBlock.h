@@ -3,8 +3,8 @@
 #ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTEBLOCK_H
 #define MOD_LIB_DIALECT_MOD_TRANSFORMS_ROUTING_ROUTEBLOCK_H
 
-#include "../Analysis/Blocks.h"
 #include "../Options.h"
+#include "PaddingReads.h"
 
 namespace mod {
 
@@ -14,6 +14,7 @@ struct BlockRouting {
   SmallVector<Capacity, 2> capacities;
   Keys keys;
   Capacity keyCapacity;
+  PaddingReads reads;
 };
 
 /// How to route every block.

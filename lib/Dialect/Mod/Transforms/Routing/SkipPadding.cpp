@@ -19,6 +19,13 @@ static bool wastesWork(const TransformerBlock &block) {
          llvm::none_of(block.getOps(), llvm::IsaPred<GatherOp, nn::ArgSortOp>);
 }
 
+/// Whether the block was routed so as to compute its padded rows.
+static bool keepsPadding(const TransformerBlock &block) {
+  return hasPadding(block.attention) &&
+         llvm::any_of(block.getRoutes(),
+                      [](RouteOp r) { return !r.getReal(); });
+}
+
 /// All of the model's blocks, if each that wastes work can be routed. One that
 /// cannot may read what the others leave at padded positions.
 static llvm::Expected<SmallVector<TransformerBlock>>
@@ -52,14 +59,20 @@ struct SkipPadding final
       return;
     }
 
+    if (llvm::any_of(*blocks, keepsPadding))
+      return;
+    auto isWasteful = [&](size_t n) { return wastesWork((*blocks)[n]); };
+    SmallVector<PaddingReads> reads = findPaddingReads(*blocks, isWasteful);
     Capacity all = Capacity::parse("1");
-    BlockRouting whole{{RoutedUnit::Block}, {all}, Keys::Routed, all};
     RoutingSettings everyToken{Selection::Threshold, 0, 0, Gate::One,
                                Router::None};
     rewriteApart(model, *blocks, [&] {
       for (int64_t number : llvm::reverse(llvm::seq(std::ssize(*blocks))))
-        if (wastesWork((*blocks)[number]))
-          routeBlock(model, (*blocks)[number], number, whole, everyToken);
+        if (isWasteful(number) && !reads[number].readsAll)
+          routeBlock(
+              model, (*blocks)[number], number,
+              {{RoutedUnit::Block}, {all}, Keys::Routed, all, reads[number]},
+              everyToken);
     });
   }
 };
