@@ -74,3 +74,14 @@ def test_a_mask_that_an_input_opens_does_not_decode(tmp_path):
     masks = "c = LessOrEqual(at, queries); e = Equal(mask, start); u = Unsqueeze(e, middle); shown = Or(c, u)"
     path = write_transformer(tmp_path, masks)
     assert_refused(f"mod-compile {path} --decode -o {tmp_path}/model.so", "input 'mask' can let a token see later ones")
+
+
+def test_a_length_that_is_only_a_stride_keeps_sequences_in_one_batch(tmp_path):
+    masks = (
+        "n = Gather(shape, start); r = Range(start, n, step); u = Unsqueeze(r, last); o = Mul(u, length);"
+        "i = Add(o, at); f = Reshape(mask, last); g = Gather(f, i); m = Unsqueeze(g, middle); b = Cast<to = 9>(m);"
+        "c = LessOrEqual(at, queries); shown = And(c, b)"
+    )
+    decoder = rewrite(write_transformer(tmp_path, masks), "decoder.mlir", "--mod-decode").read_text()
+    assert "#nn.decoding" in decoder
+    assert "reads_length" not in decoder

@@ -50,6 +50,27 @@ void Positions::findActivations(mlir::func::FuncOp model) {
   }
 }
 
+/// Whether `value` only ends up, through sums and views, as indices.
+static bool isOffset(Value value) {
+  return llvm::all_of(value.getUses(), [](mlir::OpOperand &use) {
+    Operation *user = use.getOwner();
+    if (llvm::isa<TakeOp>(user))
+      return use.getOperandNumber() == 1;
+    return user->getNumResults() == 1 &&
+           (isView(user) || getMap(user->getResult(0), Fn::Add)) &&
+           isOffset(user->getResult(0));
+  });
+}
+
+/// Whether `op` is only the stride of a flattened tensor's rows.
+static bool isStride(Operation &op) {
+  return llvm::isa<ConstantOp>(op) &&
+         llvm::all_of(op.getUsers(), [](Operation *user) {
+           auto map = llvm::dyn_cast<MapOp>(user);
+           return map && map.getFn() == Fn::Mul && isOffset(map);
+         });
+}
+
 /// Whether `op` has `length` as a number, or combines that many elements.
 static bool takesLength(Operation &op, const Dim &length) {
   auto usesLength = [&](const Dim &d) { return d.uses(length.getSymbol()); };
@@ -72,7 +93,7 @@ Positions::Positions(mlir::func::FuncOp model, const Dim &batch,
       replaceSymbolIn(input, length, total);
   for (Operation &op : model.front().without_terminator())
     if (!isActivation(op.getResult(0))) {
-      isLengthRead |= takesLength(op, length);
+      isLengthRead |= takesLength(op, length) && !isStride(op);
       replaceSymbolIn(&op, length, total);
     }
 }
