@@ -108,13 +108,19 @@ def reshape(g):
     return g.op("Reshape", x, g.op("Concat", first, pick_size(g, 1, 2) if first == [-1] else [-1], axis=0))
 
 
+def join(g, a, b, axis):
+    """ONNX Runtime does not check the shape of an empty operand, so it is given larger ones to check."""
+    g.op("Concat", *(g.op("ConstantOfShape", g.op("Add", g.op("Shape", x), 1)) for x in (a, b)), axis=axis)
+    return g.op("Concat", a, b, axis=axis)
+
+
 def rearrange(g):
     x, axis = pick_axis(g)
     return g.choose(
         lambda: g.op("Transpose", x, perm=g.random.sample(range(x.rank), x.rank)),
         lambda: g.op("Flatten", x, axis=axis),
         lambda: g.op("Squeeze", x, [axis]),
-        lambda: g.op("Concat", x, g.pick(dtype=x.dtype), axis=axis),
+        lambda: join(g, x, g.pick(dtype=x.dtype), axis),
         lambda: g.op("Gather", x, pick_size(g, 0, -1), axis=axis),
         lambda: g.op("Trilu", x, g.op("Squeeze", pick_size(g, 0, 1)), upper=g.choose(0, 1)),
     )()
@@ -202,29 +208,31 @@ def make_mask(g, q, k):
 
 
 def attend(g):
-    """With a mask of any strength. The addends are powers of two, so that they round scores alike everywhere."""
+    """With a mask of any strength. Beside an addend of 2**14, f32 holds a score only to 2**-9."""
     length = g.choose("S", "T")
     q, k, v = (g.add_input("f4", ["B", 2, each, 4]) for each in ("S", length, length))
     mask = make_mask(g, q, k)
     fill = np.float32(g.choose(-2, -32, -(2**14), -(2**30), np.finfo("f4").min, -np.inf))
-    addend = g.op("Where", mask, np.float32(g.choose(0, 0, 2**14)), fill)
+    base = np.float32(g.choose(0, 0, 2**14))
+    addend = g.op("Where", mask, base, fill)
     half, keys = np.float32(0.5), g.op("Transpose", k, perm=[0, 1, 3, 2])
     scores = g.choose(
         lambda: g.op("Add", g.op("Mul", g.op("MatMul", q, keys), half), addend),
         lambda: g.op("Add", addend, g.op("MatMul", g.op("Mul", q, half), keys)),
-        lambda: g.op("Add", g.op("Add", g.op("MatMul", q, keys), addend), g.op("Where", mask, half, half * 2**15)),
+        lambda: g.op("Add", g.op("Add", g.op("MatMul", q, keys), addend), g.op("Where", mask, half, -fill.clip(-(2**14)))),
         lambda: g.op("Div", g.op("Add", g.op("MatMul", q, keys), addend), np.float32(g.choose(2, 2**13))),
         lambda: g.op("Where", mask, g.op("MatMul", q, keys), fill),
         lambda: None,
     )()
+    tolerance = 2**-8 if base or fill == -(2**14) or scores is None else ROUNDING
     if scores is None:
         # ONNX Runtime's op has its own ideas about a query that sees no key.
         shape = g.op("Concat", get_dim(g, q, 2), get_dim(g, k, 2), axis=0)
-        return g.op("Attention", q, k, v, g.op("Expand", g.op("Max", addend, np.float32(-(2**14))), shape)), ROUNDING
+        return g.op("Attention", q, k, v, g.op("Expand", g.op("Max", addend, np.float32(-(2**14))), shape)), tolerance
     weights = g.op("Softmax", scores)
     if np.isinf(fill):
         weights = g.op("Where", g.op("IsNaN", weights), np.float32(0), weights)
-    return g.op("MatMul", weights, v), ROUNDING
+    return g.op("MatMul", weights, v), tolerance
 
 
 SIZES = [size, size_sum, size_sum, size_sign, size_quotient, size_via_float, size_choice]

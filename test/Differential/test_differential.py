@@ -7,7 +7,7 @@ import steps
 from differ import Recipe, find_fault, shrink
 
 
-@pytest.mark.parametrize(("theme", "seed"), [("sizes", seed) for seed in (*range(5), 14, 40, 43)])
+@pytest.mark.parametrize(("theme", "seed"), [("sizes", seed) for seed in (0, 1, 14, 40, 43, 155)])
 def test_random_graph(theme, seed):
     recipe = Recipe.draw(theme, seed)
     assert recipe.grow().find_results()

@@ -177,6 +177,12 @@ static double getRatio(MapOp dropout) {
 
 Name GraphWriter::write(MapOp op) {
   SmallVector<Name> inputs = getInputs(op);
+  // ONNX Runtime has no Where for some of the narrow integers.
+  if (op.getFn() == Fn::Select && !isFloat(op) &&
+      getElement(op).getIntOrFloatBitWidth() < 32) {
+    Name a = w.cast(inputs[1], DType::I32), b = w.cast(inputs[2], DType::I32);
+    return w.cast(w("Where", {inputs[0], a, b}), getDTypeOf(op));
+  }
   switch (op.getFn()) {
     // clang-format off
   case Fn::Cast:         return w.cast(inputs[0], getDTypeOf(op));

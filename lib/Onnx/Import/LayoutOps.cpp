@@ -180,10 +180,13 @@ static Value importTile(Node &n) {
 
 static Value importConcat(Node &n) {
   int64_t axis = normalizeAxis(n.get<int64_t>("axis"), getRank(n.input(0)));
+  auto isEmpty = [](Value x) { return x && product(getShape(x)) == 0; };
+  bool hasElements = !llvm::all_of(n.inputs, isEmpty);
   SmallVector<Value> parts;
   for (size_t i = 0; i < n.inputs.size(); ++i) {
     Value part = n.input(i);
-    if (product(getShape(part)) == 0 && i + 1 < n.inputs.size() + parts.size())
+    // Exporters join an empty tensor of any shape to others.
+    if (isEmpty(part) && (hasElements || getRank(part) != getRank(n.input(0))))
       continue;
     for (int64_t other = 0; !parts.empty() && other < getRank(part); ++other)
       if (other != axis)
