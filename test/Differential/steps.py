@@ -219,7 +219,9 @@ def attend(g):
     scores = g.choose(
         lambda: g.op("Add", g.op("Mul", g.op("MatMul", q, keys), half), addend),
         lambda: g.op("Add", addend, g.op("MatMul", g.op("Mul", q, half), keys)),
-        lambda: g.op("Add", g.op("Add", g.op("MatMul", q, keys), addend), g.op("Where", mask, half, -fill.clip(-(2**14)))),
+        lambda: g.op(
+            "Add", g.op("Add", g.op("MatMul", q, keys), addend), g.op("Where", mask, half, -fill.clip(-(2**14)))
+        ),
         lambda: g.op("Div", g.op("Add", g.op("MatMul", q, keys), addend), np.float32(g.choose(2, 2**13))),
         lambda: g.op("Where", mask, g.op("MatMul", q, keys), fill),
         lambda: None,

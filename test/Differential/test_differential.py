@@ -6,8 +6,10 @@ import differ
 import steps
 from differ import Recipe, find_fault, shrink
 
+SEEDS = {"sizes": (0, 1, 2, 14, 40, 43, 155), "types": (7, 21, 28, 36, 41), "attention": range(4)}
 
-@pytest.mark.parametrize(("theme", "seed"), [("sizes", seed) for seed in (0, 1, 14, 40, 43, 155)])
+
+@pytest.mark.parametrize(("theme", "seed"), [(theme, seed) for theme in SEEDS for seed in SEEDS[theme]])
 def test_random_graph(theme, seed):
     recipe = Recipe.draw(theme, seed)
     assert recipe.grow().find_results()
