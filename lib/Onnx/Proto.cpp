@@ -100,6 +100,13 @@ HostTensor TensorReader::read(const onnx::TensorProto &tensor, DType dtype,
 
 HostTensor TensorReader::read(const onnx::TensorProto &tensor) try {
   llvm::SmallVector<int64_t> shape(tensor.dims().begin(), tensor.dims().end());
+  if (hasWords(tensor)) {
+    HostTensor words = read(tensor, DType::I16, shape);
+    std::string bytes(words.size() * sizeof(int32_t), 0);
+    for (int64_t i = 0; i < words.size(); ++i)
+      std::memcpy(&bytes[i * sizeof(int32_t)], words.getElement(i), 2);
+    return {DType::I32, shape, std::move(bytes)};
+  }
   if (!hasNibbles(tensor))
     return read(tensor, getDTypeFromOnnx(tensor.data_type()), shape);
   bool isSigned = tensor.data_type() == 22;
@@ -119,6 +126,7 @@ std::pair<std::string, HostTensor> mod::readOnnxTensor(StringRef path) {
   auto tensor = std::make_shared<onnx::TensorProto>();
   readMessage(path, *tensor, "tensor");
   try {
+    require(!hasWords(*tensor), "unsigned 16-bit elements are not supported");
     return {tensor->name(), TensorReader(tensor, path).read(*tensor)};
   } catch (const Error &error) {
     fail(path, ": ", error.what());

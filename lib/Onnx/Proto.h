@@ -25,6 +25,11 @@ inline bool hasNibbles(const onnx::TensorProto &tensor) {
   return tensor.data_type() == 21 || tensor.data_type() == 22;
 }
 
+/// Whether it has ONNX's UINT16, which is read as i32.
+inline bool hasWords(const onnx::TensorProto &tensor) {
+  return tensor.data_type() == onnx::TensorProto::UINT16;
+}
+
 /// The data of the TensorProtos of one model.
 class TensorReader {
 public:

@@ -2,6 +2,7 @@
 
 #include "Library.h"
 #include "mod/Dialect/NN/Model.h"
+#include "mod/Onnx/Onnx.h"
 
 using namespace mod;
 using runtime::Argument;
@@ -230,5 +231,11 @@ runtime::Program mod::buildProgram(mlir::ModuleOp module,
     if (nn::getEntry(entry).getKind() == nn::EntryKind::Step)
       program.decoding = describeDecoding(entry);
   }
+  for (const auto &[name, data] : getInputDefaults(module))
+    program.defaults.push_back(
+        {name,
+         int64_t(data.getDType()),
+         data.getShape().vec(),
+         {data.getBytes().begin(), data.getBytes().end()}});
   return program;
 }

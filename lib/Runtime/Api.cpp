@@ -82,6 +82,14 @@ const mod_port *mod_model_inputs(const mod_model *model, size_t *count) {
   return model->entries[0].inputs;
 }
 
+int32_t mod_model_default(const mod_model *model, const char *input,
+                          mod_tensor *value) {
+  std::optional<mod_tensor> found = findDefault(model->program, input);
+  if (found)
+    *value = *found;
+  return found.has_value();
+}
+
 const mod_port *mod_model_outputs(const mod_model *model, size_t *count) {
   *count = model->entries[0].output_count;
   return model->entries[0].outputs;

@@ -31,6 +31,7 @@ public:
   /// The entry with the model's own ports. Throws if the library does not
   /// decode.
   const Entry &getModel() const;
+  const Program &getProgram() const { return program; }
 
 private:
   struct Cache {

@@ -49,7 +49,7 @@ public:
   std::span<const float> getLogits(size_t row);
 
 private:
-  enum Role : uint8_t { Token, One, Position, Zero, Controls };
+  enum Role : uint8_t { Token, One, Position, Zero, Fixed };
   struct Buffer {
     std::vector<int64_t> shape;
     std::vector<char> bytes;
@@ -79,11 +79,19 @@ Feeder::Feeder(Decoder &decoder, std::span<const float> controls)
   for (const Tensor &port : model.inputs) {
     Buffer &input = inputs.emplace_back();
     if (int64_t count = countControls(model, port)) {
-      roles.push_back(Controls);
+      roles.push_back(Fixed);
       input.shape = {count / 2, 2};
       auto *values = static_cast<float *>(input.resize(port).data);
       for (int64_t i = 0; i < count; ++i)
         values[i] = controls.empty() ? float(i % 2 == 0) : controls[i];
+      continue;
+    }
+    if (auto value = findDefault(decoder.getProgram(), port.name)) {
+      roles.push_back(Fixed);
+      input.shape.assign(value->shape, value->shape + value->rank);
+      input.resize(port);
+      std::copy_n(static_cast<const char *>(value->data), input.bytes.size(),
+                  input.bytes.begin());
       continue;
     }
     auto mentions = [&](const char *word) {
@@ -124,10 +132,10 @@ void Feeder::feed(std::span<const int32_t> sequences,
   views.clear();
   for (size_t i = 0; i < roles.size(); ++i) {
     int64_t dtype = model.inputs[i].dtype;
-    if (roles[i] != Controls)
+    if (roles[i] != Fixed)
       inputs[i].shape = {batch, length};
     views.push_back(inputs[i].resize(model.inputs[i]));
-    for (int64_t t = 0; roles[i] != Controls && t < batch * length; ++t) {
+    for (int64_t t = 0; roles[i] != Fixed && t < batch * length; ++t) {
       int64_t byRole[] = {tokens[t], 1,
                           decoder.getLength(sequences[t / length]) + t % length,
                           0};

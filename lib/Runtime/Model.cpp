@@ -37,6 +37,16 @@ void Model::checkWeights(const std::string &path) const {
     fail(MOD_BAD_WEIGHTS, path, " is damaged: its checksum does not match");
 }
 
+std::optional<mod_tensor> mod::runtime::findDefault(const Program &program,
+                                                    std::string_view input) {
+  for (const Default &each : program.defaults)
+    if (each.name == input)
+      return mod_tensor{const_cast<char *>(each.bytes.data()),
+                        mod_dtype(each.dtype), int32_t(each.shape.size()),
+                        each.shape.data(), MOD_HOST};
+  return std::nullopt;
+}
+
 const mod_port *Model::describe(const Entry &entry,
                                 const std::vector<Tensor> &tensors) {
   std::vector<mod_port> &ports = portLists.emplace_back();

@@ -9,6 +9,7 @@
 
 #include <list>
 #include <memory>
+#include <optional>
 #include <span>
 
 namespace mod::runtime {
@@ -73,6 +74,10 @@ private:
   std::list<std::vector<int64_t>> shapes;
   std::list<std::vector<mod_port>> portLists;
 };
+
+/// The value of an input that a caller may leave out.
+std::optional<mod_tensor> findDefault(const Program &program,
+                                      std::string_view input);
 
 /// The size of one element of a mod_dtype that a port can have.
 inline size_t getElementBytes(int64_t dtype) {

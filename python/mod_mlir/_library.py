@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _dlpack
 from ._controls import CONTROLS, Control, make_controls
+from ._defaults import SessionWithDefaults
 from ._device import DeviceArray
-from ._session import DTYPE_NAMES, Launch, Port, Session, Tensor, as_array
+from ._session import DTYPE_NAMES, Launch, Port, Tensor, as_array
 from ._tools import Error
 
 Input = ArrayLike | _dlpack.Producer
@@ -40,7 +41,7 @@ def _view(arrays: Sequence[Array], ports: Sequence[Port]) -> ctypes.Array[Tensor
     return as_array([describe(array, port) for array, port in zip(arrays, ports, strict=True)])
 
 
-class Runner(Session):
+class Runner(SessionWithDefaults):
     """Runs whole sequences."""
 
     _is_busy = False
@@ -104,6 +105,7 @@ class Runner(Session):
             if self._controls is None:
                 self._controls = make_controls(self._get_controls_port(), 1, 0)
             given = {**given, CONTROLS: self._controls}
+        given = {**self._defaults, **given}
         if set(given) != set(names):
             raise Error(f"expected the inputs {names}, got {list(given)}")
         return [self._read_input(port, given[port.name]) for port in self._inputs]

@@ -73,6 +73,30 @@ CASES = {
     "Softmax-opset11": Case(X, "y = Softmax(x)", 11),
     "Softmax-axis": Case(X, "y = Softmax<axis=1>(x)"),
     "Pow": Case(XY, "a = Abs(x); y = Pow(a, b); z = Pow(a, #-0.5)"),
+    "Pow-integers": Case(
+        "int64[B,S] a, int64[S] n, int32[S] i",
+        "b = Mul(a, #4099); y = Pow(b, #3); e = Mul(n, #7); z = Pow(i, e)",
+    ),
+    "Pow-integers-fraction": Case("int64[B,S] n", "b = Mul(n, #4); y = Pow(b, #0.5); z = Pow(n, #-1)"),
+    "Softplus-tail": Case(X, "m = Mul(x, #12.0); s = Softplus(m); y = Log(s)", tolerance=1e-6),
+    "Swish": Case(X, "y = Swish<alpha=0.7>(x)", 24),
+    "Bitwise": Case(
+        "int64[B,S] a, int64[S] b, uint8[S] u, uint8[S] n",
+        "c = BitwiseAnd(a, b); d = BitwiseXor(#6, #3); y = BitwiseOr(c, d); v = BitwiseNot(u); z = BitwiseXor(v, n)",
+    ),
+    "unsorted": Case(X, "y = Add(a, b); b = Neg(a); z = Abs(y); a = Exp(x)"),
+    "unused-output": Case(IMAGE, "y, i = MaxPool<kernel_shape=[2,2]>(x)"),
+    "opset9": Case(
+        X,
+        "c = Clip<min=-0.5>(x); p = Pad<pads=[0,1,2,0,0,1], value=0.5>(c);"
+        "y = Slice<starts=[1,2], ends=[9,-1], axes=[1,2]>(p); z, i = TopK<k=3>(x)",
+        9,
+    ),
+    "opset9-Scatter": Case(f"{X}, int64[B,S,1] n, float[B,S,1] u", "y = Scatter<axis=2>(x, n, u)", 9),
+    "opset9-Upsample": Case(IMAGE, "y = Upsample(x, {1.0, 1.0, 2.0, 1.5})", 9),
+    "opset10-Resize": Case(
+        IMAGE, 'y = Resize(x, {1.0, 1.0, 1.5, 0.75}); z = Resize<mode="linear">(x, {1.0, 1.0, 2.0, 0.5})', 10
+    ),
     "Log-NaN": Case(X, "y = Log(x); s = Sqrt(x); z = IsNaN(s)"),
     "IsInf": Case(X, "r = Round(x); d = Div(x, r); y = IsInf(d); z = IsInf<detect_negative=0>(d)"),
     "Clip": Case(X, "y = Clip(x, #-0.5, #0.25)"),
@@ -106,6 +130,14 @@ CASES = {
     "GatherND": Case(f"{X}, int64[B,5,2] i", "y = GatherND(x, i); z = GatherND<batch_dims=1>(x, i)"),
     "ScatterND": Case(f"{X}, float[2,37] u", "i = Reshape({0, 1, 2, -1}, {2, 2}); y = ScatterND(x, i, u)"),
     "ScatterElements": Case(f"{X}, int64[B,S,1] i, float[B,S,1] u", "y = ScatterElements<axis=2>(x, i, u)"),
+    **{
+        f"Scatter-{kind}": Case(
+            f"{X}, int64[B,S,5] i, float[B,S,5] u, int64[T,1] j, float[T,S,37] v",
+            f'y = ScatterElements<axis=2, reduction="{kind}">(x, i, u); z = ScatterND<reduction="{kind}">(x, j, v)',
+        )
+        for kind in ("add", "mul", "min", "max")
+    },
+    "Scatter-counts": Case("int64[B,S] a, int64[B,T] n", 'y = ScatterElements<axis=1, reduction="add">(a, n, n)'),
     # x[:, :, 2:36] = u, as TorchScript writes it.
     "ScatterND-slice": Case(
         f"{X}, float[B,S,34] u",
@@ -134,6 +166,27 @@ CASES = {
     "Conv": Case(f"{IMAGE}, float[6,4,3,2] w, float[6] wb", "y = Conv<pads=[1,0,2,1], strides=[2,1]>(x, w, wb)"),
     "Conv-groups": Case(f"{IMAGE}, float[6,2,3,3] w", "y = Conv<group=2, dilations=[2,1]>(x, w)"),
     "Conv-same": Case("float[B,4,T] x, float[4,1,4] w", 'y = Conv<group=4, strides=[3], auto_pad="SAME_LOWER">(x, w)'),
+    "Conv-pointwise": Case(
+        "float[B,4,T] x, float[4,2,1] w, float[4] wb", "c = Conv<group=2>(x, w, wb); r = Relu(c); y = Add(r, x)"
+    ),
+    "ConvTranspose": Case(
+        f"{IMAGE}, float[4,3,2,2] w, float[4,3,3,4] wg, float[6] wb",
+        "y = ConvTranspose<strides=[2,2]>(x, w);"
+        "z = ConvTranspose<group=2, strides=[3,2], dilations=[2,1], pads=[1,0,2,1], output_padding=[2,1]>(x, wg, wb)",
+    ),
+    "ConvTranspose-same": Case(
+        "float[B,4,T] x, float[4,3,5] w",
+        'y = ConvTranspose<strides=[2], auto_pad="SAME_UPPER">(x, w); z = ConvTranspose<output_shape=[71]>(x, w)',
+    ),
+    "Pool-ceil": Case(
+        IMAGE,
+        "y = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,0,1,1], ceil_mode=1>(x);"
+        "z = AveragePool<kernel_shape=[2,3], strides=[2,3], ceil_mode=1>(x)",
+    ),
+    "Pool-ceil-padding": Case(
+        IMAGE, "y = AveragePool<kernel_shape=[3,3], strides=[3,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>(x)"
+    ),
+    "Resize-integers": Case("uint8[B,4,H,W] u", 'y = Resize<mode="linear">(u, , {1.0, 1.0, 2.0, 4.0})'),
     "MaxPool": Case(IMAGE, "y = MaxPool<kernel_shape=[3,2], strides=[2,2], pads=[1,0,1,0]>(x)"),
     "AveragePool": Case(IMAGE, "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)"),
     **{
@@ -144,6 +197,9 @@ CASES = {
         for mode, coordinates in [("nearest", "asymmetric"), ("linear", "align_corners"), ("cubic", "half_pixel")]
     },
     "LayerNormalization": Case("float[B,5,37] x, float[5,37] w", "y = LayerNormalization<axis=1>(x, w, w)"),
+    "LayerNormalization-statistics": Case(
+        "float[B,5,37] x, float[5,37] w", "n, y, z = LayerNormalization<axis=1>(x, w, w)"
+    ),
     "RMSNormalization": Case(f"{X}, float[37] w", "y = RMSNormalization(x, w)", 23),
     "InstanceNormalization": Case(f"{IMAGE}, float[4] w", "y = InstanceNormalization(x, w, w)"),
     "GroupNormalization": Case(f"{IMAGE}, float[4] w", "y = GroupNormalization<num_groups=2>(x, w, w)", 21),
@@ -172,6 +228,10 @@ CASES = {
     ),
     "contrib-RotaryEmbedding": Case(
         "float[B,S,16] x, float[30,4] w, float[30,4] ws, int64[B,S] n", "y = com.microsoft.RotaryEmbedding(x, n, w, ws)"
+    ),
+    "contrib-RotaryEmbedding-offset": Case(
+        "float[B,S,16] x, float[30,4] w, float[30,4] ws",
+        "y = com.microsoft.RotaryEmbedding(x, #3, w, ws)",
     ),
     "contrib-SkipLayerNormalization": Case(
         f"{X}, float[B,S,37] s, float[37] w",

@@ -8,7 +8,16 @@ import pytest
 
 import mod_mlir
 from decoders import CACHE, HEADS, SIZE, WIDTH, write_decoder
-from harness import assert_close, assert_refused, build, read_weights, rewrite, run_onnxruntime, write_text_model
+from harness import (
+    assert_close,
+    assert_refused,
+    build,
+    read_weights,
+    rewrite,
+    run_in_steps,
+    run_onnxruntime,
+    write_text_model,
+)
 from transformer import make_inputs
 
 CAUSAL = "--mod-convert=blocks=all select=threshold keep-first=2 router=linear"
@@ -90,6 +99,23 @@ def test_a_routed_file_can_drop_its_cache_later(tmp_path, form):
     got = run_onnxruntime(whole, {name: feed[name] for name in get_inputs(whole)})
     assert list(got) == ["logits"]
     assert_close(got["logits"], run_reference(routed, feed), feed["attention_mask"] == 1)
+
+
+def test_group_query_attention_reads_only_the_sum_of_a_mask(tmp_path):
+    path = write_decoder(tmp_path / "dense.onnx", "grouped")
+    model, random = build(path), np.random.default_rng(0)
+    # A step in a buffer of fixed length, and a prompt that is padded on the left.
+    for length, past, mask in [(1, 8, [1, 1, 1, 1, 0, 0, 0, 0]), (5, 0, [0, 0, 1, 1, 1])]:
+        feed = {f"past.{name}": random.standard_normal((1, HEADS, past, SIZE), "f4") for name in CACHE}
+        feed |= {"input_ids": random.integers(0, 99, (1, length)), "attention_mask": np.array([mask])}
+        assert_close(model(**feed)["logits"], run_onnxruntime(path, feed)["logits"], np.s_[:, :3])
+
+
+def test_group_query_attention_decodes(tmp_path):
+    path, feed = write_decoder(tmp_path / "dense.onnx", "grouped"), make_inputs([11, 7])
+    empty = {f"past.{name}": np.zeros((2, HEADS, 0, SIZE), "f4") for name in CACHE}
+    expected = run_onnxruntime(path, feed | empty)["logits"]
+    assert_close(run_in_steps(build(path, "--decode"), feed, 3, "logits"), expected, feed["attention_mask"] == 1)
 
 
 def test_a_decoder_of_one_token_keeps_its_cache(tmp_path):

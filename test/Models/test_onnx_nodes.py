@@ -12,9 +12,6 @@ import mod_mlir
 from harness import build
 from mod_mlir._tools import run_tool
 
-# Later opsets add types, inputs and attributes to these ops, which must then be refused.
-NEWEST_OPSET = 23
-
 
 def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
@@ -24,10 +21,8 @@ def prepare(case):
     """The model and its inputs. Sizes and axes become initializers, as they are in a real model."""
     model, feed = onnx.ModelProto(), {}
     model.CopyFrom(case.model)
-    for each in model.opset_import:
-        each.version = min(each.version, NEWEST_OPSET)
     op = model.graph.node[0].op_type
-    for number, (port, value) in enumerate(zip(model.graph.input, case.data_sets[0][0], strict=True)):
+    for number, (port, value) in enumerate(zip(case.model.graph.input, case.data_sets[0][0], strict=True)):
         if not port.type.HasField("tensor_type"):
             continue
         array = as_array(value)
@@ -36,6 +31,9 @@ def prepare(case):
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, port.name))
         else:
             feed[port.name] = array
+    del model.graph.input[:]
+    fixed = {tensor.name for tensor in model.graph.initializer}
+    model.graph.input.extend(port for port in case.model.graph.input if port.name not in fixed)
     return model, feed
 
 

@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
 
 import mod_mlir
-from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime, write_text_model
+from harness import assert_close, assert_refused, build, draw, rewrite, run_onnxruntime, write_text_model
 from transformer import Config, make_inputs, write
 
 CONFIG = Config(layers=2, heads=4, head_size=32, hidden=328, positions=64)
@@ -109,6 +109,53 @@ def test_codes_that_are_outputs_are_exact(tmp_path):
             assert_close(got[name], expected[name])
 
 
+@pytest.mark.parametrize(
+    ("scale", "zero"),
+    [(6 / 255, np.int8(-128)), (0.01, np.uint8(200)), (1e-4, np.uint16(40000)), ([0.01, 0.03], np.int8([5, -128]))],
+)
+def test_a_dropped_pair_keeps_its_clamp(scale, zero, tmp_path):
+    text = "main (float[N, 2] x) => (y) { q = QuantizeLinear(x, s, z) \n y = DequantizeLinear(q, s, z) }"
+    path = write_text_model(tmp_path / "m.onnx", text, 21, {"s": np.array(scale, "f4"), "z": np.array(zero)})
+    feed = {"x": 5 * draw(99, 2)}
+    expected = run_onnxruntime(path, feed)["y"]
+    for got in (build(path)(**feed), run_onnxruntime(rewrite(path, "exported.onnx"), feed)):
+        np.testing.assert_allclose(got["y"], expected, rtol=0, atol=0.51 * np.max(scale))
+
+
+def test_routing_drops_a_clamp_on_probabilities(tmp_path):
+    dense = write(Config("bert", layers=1), tmp_path / "dense.onnx")
+    statically(dense, path := tmp_path / "quantized.onnx")
+    assert "nn.attention" not in rewrite(path, "quantized.mlir").read_text()
+    with pytest.warns(mod_mlir.CompilerWarning, match="dropped the clamp"):
+        routed = rewrite(path, "routed.onnx", "--mod-convert=blocks=all capacity=1")
+    assert measure_error(run_onnxruntime(routed, FEED)["output"], run_unfused(path)) < 0.08
+
+
+def test_clamped_scores_are_still_attention(tmp_path):
+    text = """main (float[B, 2, S, 8] x) => (y) {
+        k = Transpose<perm = [0, 1, 3, 2]>(x) \n scores = MatMul(x, k)
+        q = QuantizeLinear(scores, s, z) \n d = DequantizeLinear(q, s, z) \n p = Softmax(d) \n y = MatMul(p, x) }"""
+    path = write_text_model(tmp_path / "m.onnx", text, 21, {"s": np.array(1e-4, "f4"), "z": np.array(0, "i2")})
+    feed = {"x": draw(3, 2, 19, 8)}
+    assert "nn.attention" in rewrite(path, "m.mlir").read_text()
+    assert_close(build(path)(**feed)["y"], run_onnxruntime(path, feed)["y"], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_fractional_zero_points(bits, tmp_path):
+    random, depth, middle = np.random.default_rng(0), 40, 2 ** (bits - 1)
+    codes, scales, zeros = random.integers(0, 2 * middle, (5, 3, 16), np.uint8), draw(5, 3), middle + 3 * draw(5, 3, 1)
+    packed = codes[..., ::2] | codes[..., 1::2] << 4 if bits == 4 else codes
+    text = f"""main (float[N, {depth}] x) => (y) {{
+        y = com.microsoft.MatMulNBits<K = {depth}, N = 5, bits = {bits}, block_size = 16>(x, w, s, z) }}"""
+    path = write_text_model(tmp_path / "m.onnx", text, weights={"w": packed, "s": scales, "z": zeros[..., 0]})
+    x = draw(7, depth)
+    expected = x @ ((codes - zeros) * scales[..., None]).reshape(5, -1)[:, :depth].T
+    for each in (path, rewrite(path, "exported.onnx")):
+        assert_close(build(each, "--precision=f32")(x=x)["y"], expected)
+    assert_close(build(path)(x=x)["y"], expected, tolerance=0.02)
+
+
 def test_a_quantised_convolution(tmp_path):
     random = np.random.default_rng(0)
     text = "main (float[N, 3, 8, 8] x) => (float[N, 5, 2, 2] y) { y = Conv<strides = [4, 4]>(x, w) }"
@@ -124,7 +171,9 @@ def test_a_quantised_convolution(tmp_path):
         ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 16, bits = 3>(x, w, s)", "only 4 or 8"),
         ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 12>(x, w, s)", "a power of two"),
         ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 16>(x, w, x)", "to be weights"),
-        ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 16>(x, w, s, s)", "zero points of bytes"),
+        ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 16>(x, w, s, x)", "zero points that are weights"),
+        ("com.microsoft.MatMulNBits<K = 16, N = 2, block_size = 16>(x, w, s, words)", "has 16 unsigned bits"),
+        ("QuantizeLinear<output_dtype = 4, axis = 0>(x, s)", "output 'y' has 16 unsigned bits"),
         ("com.microsoft.GatherBlockQuantized<gather_axis = 1>(w, w, s)", "whose rows are gathered"),
         ("DequantizeLinear<axis = 1>(w, s)", "does not suit axis 1"),
         ("DequantizeLinear<axis = 0>(x, s)", "expected integer codes"),
@@ -132,7 +181,7 @@ def test_a_quantised_convolution(tmp_path):
     ],
 )
 def test_refusals(node, message, tmp_path):
-    weights = {"w": np.zeros((2, 8), np.uint8), "s": np.ones(2, "f4")}
+    weights = {"w": np.zeros((2, 8), np.uint8), "s": np.ones(2, "f4"), "words": np.ones(2, "u2")}
     path = write_text_model(
         tmp_path / "a.onnx", f"main (float[2, 16] x) => (float[2, 2] y) {{ y = {node} }}", 21, weights
     )

@@ -10,7 +10,8 @@ import onnx
 import pytest
 from safetensors.numpy import save_file
 
-from harness import assert_close, assert_refused, build, rewrite, run_onnxruntime, write_text_model
+from harness import assert_close, assert_refused, build, draw, rewrite, run_onnxruntime, save_inputs, write_text_model
+from mod_mlir import CompilerWarning
 from mod_mlir._tools import Error, find_tool, run_tool
 from op_cases import Case
 from transformer import make_inputs
@@ -27,6 +28,56 @@ def test_functions_with_defaults_and_overloads(tmp_path):
         {header.format(', overload: "negate"')}
         Scale (x) => (y) {{ y = Neg(x) }}"""
     assert_close(build(write_text_model(tmp_path / "m.onnx", text))(x=X)["y"], -6 * X)
+
+
+def test_inputs_with_defaults(tmp_path):
+    text = """main (float[N, 3] x, float[1] by, bool[3] keep, int64[1] shape) => (y) {
+        d = Div(x, by) \n k = Where(keep, d, x) \n y = Reshape(k, shape) }"""
+    defaults = {"by": np.array([2], "f4"), "keep": np.array([True, False, True]), "shape": np.array([-1])}
+    path = write_text_model(tmp_path / "m.onnx", text, weights=defaults)
+    with pytest.warns(CompilerWarning, match="input 'shape' can no longer be given"):
+        written = rewrite(rewrite(path, "text.mlir"), "written.onnx")
+    model = build(written)
+    for feed in ({"x": X}, {"x": X, "by": np.array([-4], "f4")}):
+        expected = run_onnxruntime(path, feed)["y"]
+        save_inputs(tmp_path, feed)
+        run_tool("mod-run", written.with_suffix(".so"), f"--inputs={tmp_path}", f"--outputs={tmp_path}")
+        for got in (model(**feed)["y"], run_onnxruntime(written, feed)["y"], np.load(tmp_path / "y.npy")):
+            assert_close(got, expected)
+
+
+def test_weights_that_are_listed_as_inputs(tmp_path):
+    text = "main (float[N, 3] x, float[3, 2] v, float[2, 3] w) => (y) { a = MatMul(x, v) \n y = MatMul(a, w) }"
+    path = write_text_model(tmp_path / "m.onnx", text, weights={"v": X.T, "w": X})
+    with pytest.warns(CompilerWarning, match="input 'v' and 1 more can no longer be given"):
+        model = build(path)
+    assert_close(model(x=X)["y"], X @ X.T @ X)
+    with pytest.raises(Error, match="expected the inputs"):
+        model(x=X, w=X)
+
+
+def test_a_size_that_a_table_fixes_is_written_and_read(tmp_path):
+    text = """main (float[B, 2, T] x) => (y) {
+        c = Conv<strides = [2], pads = [1, 1]>(x, w) \n y = Add(c, table) }"""
+    weights = {"w": draw(2, 2, 3), "table": draw(2, 5)}
+    path, feed = write_text_model(tmp_path / "m.onnx", text, weights=weights), {"x": draw(3, 2, 10)}
+    written = rewrite(rewrite(path, "once.onnx"), "twice.onnx")
+    assert_close(build(written)(**feed)["y"], run_onnxruntime(path, feed)["y"])
+
+
+def test_attention_maps_are_left_out(folder):
+    model = onnx.load("dense.onnx")
+    maps = [node.output[0] for node in model.graph.node if node.op_type == "Softmax"]
+    model.graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in maps)
+    onnx.save(model, path := folder / "maps.onnx")
+    remedy = "--mod-outputs=names=output"
+    assert_refused("mod-opt maps.onnx --mod-convert=blocks=0", f"output '{maps[0]}'", remedy)
+    assert_refused("mod-compile maps.onnx --decode -o maps.so", f"output '{maps[0]}'", remedy)
+    routed = rewrite(path, "kept.onnx", remedy, "--mod-convert=blocks=all capacity=1")
+    feed = make_inputs([9, 9])
+    got = run_onnxruntime(routed, feed)
+    assert list(got) == ["output"]
+    assert_close(got["output"], run_onnxruntime(path, feed)["output"])
 
 
 def test_a_branch_that_shapes_decide(tmp_path):
@@ -83,7 +134,6 @@ def test_dropout_keeps_its_ratio_and_changes_nothing(folder, training):
     [
         ("nn.map dropout %x, %x : (!x, !x)", "whose ratio is not a constant"),
         ("nn.map dropout_factor %i, %i, %x : (!i, !i, !x)", "which draws dropout for training"),
-        ("nn.put %x, %i, %x {accumulate} : (!x, !i, !x)", "'nn.put', which accumulates"),
         ("nn.norm_backward rms %x, %x {epsilon = 0.0 : f32} : (!x, !x)", "'nn.norm_backward', which only training has"),
     ],
 )
@@ -193,7 +243,7 @@ def test_files_that_are_not_onnx(folder, tool):
 
 
 def test_newer_formats_are_refused(folder):
-    for position, text in [(0, "expected an opset from 11 to 23, got 99"), (1, "format version 99")]:
+    for position, text in [(0, "expected an opset from 9 to 29, got 99"), (1, "format version 99")]:
         model = onnx.load("model.onnx")
         model.opset_import[position].version = 99
         onnx.save(model, "new.onnx")
@@ -215,10 +265,14 @@ def test_newer_formats_are_refused(folder):
         ("y = Cast(x)", "attribute 'to' is missing"),
         ("y = Cast<to = 8>(x)", "ONNX element type 8 is not supported"),
         ('y = Gelu<approximate = "fast">(x)', "only none or tanh is supported"),
-        ("y = MaxPool<kernel_shape = [1], ceil_mode = 1>(x)", "'ceil_mode' is 1, but only 0 is supported"),
+        ('y = ScatterND<reduction = "mean">(x, i, x)', "only none or add or mul or min or max is supported"),
+        ("y = BitwiseAnd(x, x)", "expected booleans or integers"),
+        ("y = ConvTranspose<group = 0>(x, x)", "a positive group"),
+        ("y, z = BatchNormalization(x, x, x, x, x)", "training mode"),
+        ("y = Neg(a); a = Neg(y)", "no input, initializer or earlier node defines 'y'"),
         ("y, z = MaxPool<kernel_shape = [1]>(x)", "output 1 is not supported"),
         ("y = Gemm(x)", "input 1 is missing"),
-        ("y = Attention(x, x, x, , , , i)", "input 6 is not supported"),
+        ("y = Attention(x, x, x, , , , , i)", "input 7 is not supported"),
         ("y = Neg(ghost)", "no input, initializer or earlier node defines 'ghost'"),
         ("y = Reshape(x, i)", "data-dependent shapes are not supported"),
         ("y = Reshape(x, {7, -1, -1})", "expected at most one -1"),

@@ -61,6 +61,19 @@ ArrayRef<mod_port> Runner::getOutputPorts() const {
   return getArray(API(mod_model_outputs), model);
 }
 
+std::optional<HostTensor> Runner::findDefault(const mod_port &input) const {
+  mod_tensor value;
+  // The first release's libraries have none.
+  if (!dlsym(library, "mod_model_default") ||
+      !API(mod_model_default)(model.get(), input.name, &value))
+    return std::nullopt;
+  ArrayRef<int64_t> shape(value.shape, value.rank);
+  auto dtype = DType(value.dtype);
+  return HostTensor(dtype, shape,
+                    std::string(static_cast<const char *>(value.data),
+                                HostTensor::getByteSize(dtype, shape)));
+}
+
 ArrayRef<mod_launch_profile> Runner::getProfile() const {
   return getArray(API(mod_session_profile), session);
 }

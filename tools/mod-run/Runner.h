@@ -17,6 +17,7 @@ public:
 
   llvm::ArrayRef<mod_port> getInputPorts() const;
   llvm::ArrayRef<mod_port> getOutputPorts() const;
+  std::optional<HostTensor> findDefault(const mod_port &input) const;
   /// Takes one tensor per input port, and allocates the outputs.
   void bind(llvm::ArrayRef<HostTensor> tensors);
   void run();

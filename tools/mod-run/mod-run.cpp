@@ -27,7 +27,8 @@ static void checkOwnFile(StringRef folder, const mod_port &port,
 }
 
 static std::vector<HostTensor> readInputs(StringRef folder,
-                                          ArrayRef<mod_port> ports) {
+                                          const Runner &runner) {
+  ArrayRef<mod_port> ports = runner.getInputPorts();
   require(ports.empty() || fs::is_directory(folder),
           "option '--inputs': expected a folder, got '", folder, "'");
   // ONNX's test data is matched by name, or by position where it has none.
@@ -42,6 +43,8 @@ static std::vector<HostTensor> readInputs(StringRef folder,
   std::vector<HostTensor> tensors;
   for (const mod_port &port : ports) {
     std::string path = getNpyPath(folder, port.name);
+    if (std::optional<HostTensor> fallback = runner.findDefault(port))
+      protos.emplace(port.name, *fallback);
     require(fs::exists(path) || protos.contains(port.name),
             "no data for input '", port.name, "': expected ", path,
             ", or an input_K.pb of that name");
@@ -125,8 +128,7 @@ struct Request {
 /// Binds the inputs. A library for every size may assume that two are equal, or
 /// that none is 1; an ONNX file is then compiled again for just these sizes.
 static void bind(std::unique_ptr<Runner> &runner, const Request &request) {
-  std::vector<HostTensor> inputs =
-      readInputs(request.inputs, runner->getInputPorts());
+  std::vector<HostTensor> inputs = readInputs(request.inputs, *runner);
   try {
     runner->bind(inputs);
   } catch (const Error &refusal) {

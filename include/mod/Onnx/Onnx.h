@@ -30,6 +30,10 @@ mlir::OwningOpRef<mlir::ModuleOp> importOnnx(llvm::StringRef path,
 void exportOnnx(mlir::ModuleOp module, llvm::StringRef path,
                 OutputFiles &files);
 
+/// What the inputs that have an initializer are if a caller leaves them out. A
+/// pass may since have removed some of those inputs.
+NamedTensors getInputDefaults(mlir::ModuleOp module);
+
 /// The ops that `importOnnx` reads, in order, each after its domain if that is
 /// not the default.
 std::vector<std::string> listOnnxOps();

@@ -104,6 +104,15 @@ struct Decoding {
   auto fields() { return std::tie(caches, routers, mostTokens, readsLength); }
 };
 
+/// The value of an input that a caller may leave out.
+struct Default {
+  std::string name;
+  int64_t dtype;
+  std::vector<int64_t> shape;
+  std::vector<char> bytes;
+  auto fields() { return std::tie(name, dtype, shape, bytes); }
+};
+
 struct Program {
   /// avx2, avx512, or a GPU architecture such as sm_80.
   std::string target;
@@ -117,9 +126,10 @@ struct Program {
   std::vector<std::string> images;
   std::vector<Entry> entries;
   Decoding decoding;
+  std::vector<Default> defaults;
   auto fields() {
     return std::tie(target, extensions, checks, weightsHash, weightsBytes,
-                    kernels, images, entries, decoding);
+                    kernels, images, entries, decoding, defaults);
   }
 };
 

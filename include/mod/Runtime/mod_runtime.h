@@ -110,6 +110,10 @@ MOD_API const mod_entry *mod_model_entries(const mod_model *model,
 MOD_API const mod_port *mod_model_inputs(const mod_model *model, size_t *count);
 MOD_API const mod_port *mod_model_outputs(const mod_model *model,
                                           size_t *count);
+/* If the ONNX file gives the input of this name a default, points `value` at
+ * it, to be passed as any other tensor, and returns 1. Otherwise returns 0. */
+MOD_API int32_t mod_model_default(const mod_model *model, const char *input,
+                                  mod_tensor *value);
 
 /* 0 threads means one per available core. Results do not depend on the number.
  */

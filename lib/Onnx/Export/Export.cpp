@@ -85,6 +85,10 @@ void mod::exportOnnx(mlir::ModuleOp module, StringRef path,
           ? writeGraph(branches[0], proto, *proto.mutable_graph())
           : writeMergedGraph(branches, proto);
   writeHeader(module, proto);
+  NamedTensors defaults = getInputDefaults(module);
+  for (const onnx::ValueInfoProto &input : proto.graph().input())
+    if (auto found = defaults.find(input.name()); found != defaults.end())
+      initializers.emplace_back(found->first, found->second);
 
   size_t total = proto.ByteSizeLong();
   for (const auto &[name, data] : initializers)

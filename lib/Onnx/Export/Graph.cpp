@@ -200,9 +200,14 @@ Name GraphWriter::write(MapOp op) {
   case Fn::DropoutFactor:
     fail("cannot export ", describe(op), ", which draws dropout for training");
   default:
-    return w(llvm::convertToCamelFromSnakeCase(stringifyFn(op.getFn()), true),
-             inputs);
+    break;
   }
+  bool isBitwise =
+      Fn::And <= op.getFn() && op.getFn() <= Fn::Xor && !isBool(op);
+  return w(
+      toText(isBitwise ? "Bitwise" : "",
+             llvm::convertToCamelFromSnakeCase(stringifyFn(op.getFn()), true)),
+      inputs);
 }
 
 /// Prefers a constant target, in which 0 copies a dimension and -1 infers one.
@@ -331,10 +336,9 @@ Name GraphWriter::write(Operation *op) {
                             sort.getAxis());
       })
       .Case([&](PutOp put) {
-        require(!put.getAccumulate(), "cannot export ", describe(op),
-                ", which accumulates; write gradients to a .mlir file");
         Name indices = w("Unsqueeze", {w.cast(in[1], DType::I64), w.list(1)});
-        return w("ScatterND", {in[0], indices, in[2]});
+        return w("ScatterND", {in[0], indices, in[2]},
+                 {{"reduction", put.getAccumulate() ? "add" : "none"}});
       })
       .Case([&](ReduceOp reduce) {
         static constexpr StringRef kinds[] = {"Sum", "Mean", "Prod", "Min",

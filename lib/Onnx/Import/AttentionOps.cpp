@@ -53,6 +53,7 @@ struct Attention {
     Value query = n.add(n.iota(getDim(q, 1), 1), past);
     addMask(n.map(Fn::Le, {n.iota(getDim(k, 1)), query}));
   }
+  void addStandardMasks();
   void addContribMasks(Value padding, Value bias);
   Value finish(int64_t rank, double softcap = 0) {
     double width = double(getDim(q, 3).getConstant().value_or(1));
@@ -99,8 +100,35 @@ void Attention::addContribMasks(Value padding, Value bias) {
   addPadding(isReal);
 }
 
+/// The masks of ONNX's own op. Input 6 says how much of a cache of fixed size
+/// is filled; the queries are its last tokens.
+void Attention::addStandardMasks() {
+  Value mask = n.optional(3), key = n.iota(getDim(k, 1));
+  Value query = n.add(n.iota(getDim(q, 1), 1), past);
+  if (n.optional(6)) {
+    require(past == 0, "expected either a past or nonpad_kv_seqlen");
+    Value filled = n.reshapeAxes(n.toI64(n.input(6)), 1, 1, {1, 1, 1});
+    query = n.add(query, n.sub(filled, getDim(q, 1)));
+    addMask(n.less(key, filled));
+  }
+  // From opset 24 on, a short mask hides the keys past its end.
+  if (mask && n.opset >= 24 && getRank(mask) > 0 && getDim(mask, -1) != 1 &&
+      (n.optional(6) || getDim(mask, -1).isAtMost(getDim(k, 1)))) {
+    n.assumeAtMost(getDim(mask, -1), getDim(k, 1));
+    mask = n.pad(mask, -1, 0, getDim(k, 1) - getDim(mask, -1),
+                 n.scalar(isFloat(mask) ? -HUGE_VAL : 0.0, getElement(mask)));
+  }
+  addMask(mask);
+  if (n.getInt("is_causal", 0))
+    addMask(n.map(Fn::Le, {key, query}));
+  if (int64_t left = n.getInt("left_window_size", -1); left >= 0)
+    addMask(n.map(Fn::Le, {n.sub(query, key), left}));
+  if (int64_t right = n.getInt("right_window_size", -1); right >= 0)
+    addMask(n.map(Fn::Le, {n.sub(key, query), right}));
+}
+
 static Results importAttention(Node &n) {
-  n.refuseInputs(6);
+  n.refuseInputs(7);
   n.find<int64_t>("softmax_precision");     // It is always f32.
   n.find<int64_t>("qk_matmul_output_mode"); // For an output that is refused.
   int64_t heads = n.getInt("q_num_heads", 0),
@@ -109,9 +137,7 @@ static Results importAttention(Node &n) {
         k = splitHeads(n, n.input(1), groups);
   Attention attention(n, q, k, splitHeads(n, n.input(2), groups));
   attention.prependCache(n.optional(4), n.optional(5));
-  attention.addMask(n.optional(3));
-  if (n.getInt("is_causal", 0))
-    attention.addCausalMask();
+  attention.addStandardMasks();
   return {attention.finish(getRank(n.input(0)), n.getFloat("softcap", 0)),
           n.swapAxes(attention.k, 1, 2), n.swapAxes(attention.v, 1, 2)};
 }
@@ -207,23 +233,6 @@ static Value rotateAt(Node &n, Value positions, Value cosines, Value sines) {
   return rotate(n, cos, n.take(sines, positions, 0));
 }
 
-/// The mask whose row sums, less 1, are `last`, if that is how they were made.
-static Value findSummedMask(Value last, const Dim &total) {
-  auto skipLayout = [](Value x) {
-    while (x.getDefiningOp<ReshapeOp>() || getMap(x, Fn::Cast))
-      x = x.getDefiningOp()->getOperand(0);
-    return x;
-  };
-  MapOp less = getMap(skipLayout(last), Fn::Sub);
-  if (!less || getSplat(less.getInputs()[1]) != 1)
-    return {};
-  auto sum = skipLayout(less.getInputs()[0]).getDefiningOp<ReduceOp>();
-  bool sumsRows = sum && sum.getKind() == Reduction::Sum &&
-                  sum.getAxis() == 1 &&
-                  getShape(sum.getInput()) == Shape{getDim(last, 0), total};
-  return sumsRows ? sum.getInput() : Value();
-}
-
 /// GroupQueryAttention's next cache, B x G x `size` x d: `joined`, with the new
 /// tokens moved up from `past` to each sequence's `start`.
 static Value packCache(Node &n, Value joined, Value start, const Dim &past,
@@ -291,10 +300,7 @@ static Results importGroupQueryAttention(Node &n) {
   n.assumeAtMost(length, total);
   n.assumeAtMost(total, past + length);
 
-  // Read token by token, the mask says the same, and decoding can step over it.
-  Value mask = findSummedMask(last, total);
-  Value isReal = mask ? n.less(0, n.slice(mask, 1, total - length, length))
-                      : n.map(Fn::Le, {positions, last});
+  Value isReal = n.map(Fn::Le, {positions, last});
   auto forAllKeys = [&](Value old, Value fresh) {
     old = n.broadcast(old, {getDim(fresh, 0), past});
     return n.reshapeAxes(n.concat({old, fresh}, 1), 1, 1, {1, 1});
@@ -328,7 +334,7 @@ void importer::registerAttentionOps(Registry &ops) {
     require(n.getFloat("scale", 1) == 1,
             "a scale other than 1 is not supported");
     Value positions = n.input(1);
-    if (getRank(positions) == 1) // The first token's.
+    if (getRank(positions) <= 1) // The first token's.
       positions = n.add(n.iota(getDim(n.input(0), -2)), positions);
     return rotateAt(n, positions, n.input(2), n.input(3));
   };

@@ -46,11 +46,17 @@ static void registerFunctions(Registry &ops) {
     ops[name] = [fn](Node &n) {
       return n.combine(fn, {n.input(1), n.input(0)});
     };
-  // Exporters use these on booleans only.
-  for (auto [name, fn] : {Entry{"BitwiseAnd", Fn::And}, {"BitwiseOr", Fn::Or}})
+  for (auto [name, fn] : {Entry{"BitwiseAnd", Fn::And},
+                          {"BitwiseOr", Fn::Or},
+                          {"BitwiseXor", Fn::Xor}})
     ops[name] = [fn](Node &n) {
       return n.combine(fn, {n.input(0), n.input(1)});
     };
+  ops["BitwiseNot"] = [](Node &n) {
+    Value ones = n.cast(n.scalar(Dim(-1), n.builder.getI64Type()),
+                        getElement(n.input(0)));
+    return n.map(Fn::Xor, {n.input(0), ones});
+  };
 }
 
 static Value fold(Node &n, Fn fn) {
@@ -60,12 +66,37 @@ static Value fold(Node &n, Fn fn) {
   return result;
 }
 
+/// An i64 to the power of another, by squaring. It wraps, and a negative power
+/// is truncated.
+static Value raiseInteger(Node &n, Value base, Value exponent) {
+  // Only the powers of -1, 0 and 1 fit past 63, and those go by parity.
+  Value rest = n.map(Fn::Abs, exponent);
+  rest = n.map(Fn::Min, {rest, n.add(n.map(Fn::Rem, {rest, 2}), 62)});
+  Value power = n.scalar(Dim(1), getElement(base)), square = base;
+  for (int bit = 0; bit < 6 && getSplat(rest) != 0; ++bit) {
+    Value isSet = n.equal(n.map(Fn::Rem, {rest, 2}), 1);
+    power = n.combine(Fn::Select,
+                      {isSet, n.combine(Fn::Mul, {power, square}), power});
+    square = n.mul(square, square);
+    rest = n.div(rest, 2);
+  }
+  Value isWhole = n.combine(
+      Fn::Or, {n.less(-1, exponent), n.equal(n.map(Fn::Abs, base), 1)});
+  return n.select(isWhole, power, 0);
+}
+
 static Value importPow(Node &n) {
-  Value base = n.input(0);
+  Value base = n.input(0), exponent = n.input(1);
   if (isFloat(base))
-    return n.combine(Fn::Pow, {base, n.cast(n.input(1), getElement(base))});
-  Value power = n.combine(Fn::Pow, {n.toF32(base), n.toF32(n.input(1))});
-  return n.cast(n.map(Fn::Round, power), getElement(base));
+    return n.combine(Fn::Pow, {base, n.cast(exponent, getElement(base))});
+  Value power = raiseInteger(n, n.toI64(base), n.toI64(exponent));
+  if (isFloat(exponent)) {
+    Type f64 = n.builder.getF64Type();
+    Value real = n.combine(Fn::Pow, {n.cast(base, f64), n.cast(exponent, f64)});
+    power = n.select(n.equal(exponent, n.map(Fn::Floor, exponent)), power,
+                     n.toI64(real));
+  }
+  return n.cast(power, getElement(base));
 }
 
 /// A size that may be negative truncates, which takes a shortcut to undo.
@@ -135,9 +166,15 @@ static Results importDropout(Node &n) {
   return {x, n.broadcast(kept, getShape(x))};
 }
 
+/// log(1 + x), corrected for what the sum loses of a small x.
+static Value logOfOnePlus(Node &n, Value x) {
+  Value sum = n.add(x, 1.0);
+  return n.add(n.map(Fn::Log, sum), n.div(n.sub(x, n.sub(sum, 1.0)), sum));
+}
+
 static Value softplus(Node &n, Value x) {
   Value tail = n.map(Fn::Exp, n.map(Fn::Neg, n.map(Fn::Abs, x)));
-  return n.add(n.map(Fn::Relu, x), n.map(Fn::Log, n.add(tail, 1.0)));
+  return n.add(n.map(Fn::Relu, x), logOfOnePlus(n, tail));
 }
 
 static Value hardSigmoid(Node &n, double alpha, double beta) {
@@ -178,10 +215,12 @@ static void registerActivations(Registry &ops) {
   ops["com.microsoft.FastGelu"] = [](Node &n) {
     return n.map(Fn::GeluTanh, n.addOptional(n.input(0), n.optional(1)));
   };
-  ops["com.microsoft.QuickGelu"] = [](Node &n) {
-    Value scaled = n.mul(n.input(0), n.getFloat("alpha", 1.702));
-    return n.mul(n.input(0), n.map(Fn::Sigmoid, scaled));
-  };
+  for (auto [name, alpha] :
+       {std::pair("Swish", 1.0), {"com.microsoft.QuickGelu", 1.702}})
+    ops[name] = [alpha](Node &n) {
+      Value scaled = n.mul(n.input(0), n.getFloat("alpha", alpha));
+      return n.mul(n.input(0), n.map(Fn::Sigmoid, scaled));
+    };
 }
 
 void importer::registerElementwiseOps(Registry &ops) {

@@ -7,7 +7,9 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "../Defaults.h"
 #include "Limits.h"
+#include "Order.h"
 #include "Quantized.h"
 #include "Schema.h"
 #include "Sizes.h"
@@ -52,10 +54,13 @@ struct Scope {
   Attributes attributes;
   std::string prefix;
   llvm::StringMap<Value> values;
+  /// Why each output that has no value cannot be read.
+  llvm::StringMap<std::string> refusals;
 
   Value lookup(StringRef name) const {
     if (Value value = values.lookup(name))
       return value;
+    require(!refusals.contains(name), refusals.lookup(name));
     require(parent, "no input, initializer or earlier node defines '", name,
             "'");
     return parent->lookup(name);
@@ -65,9 +70,9 @@ struct Scope {
 class Importer {
 public:
   Importer(const Schema &schema, TensorReader &tensors, mlir::ModuleOp module,
-           const std::optional<Choice> &choice)
-      : schema(schema), tensors(tensors), module(module), choice(choice),
-        builder(module.getBodyRegion()) {}
+           const std::optional<Choice> &choice, const Defaults &defaults)
+      : schema(schema), defaults(defaults), tensors(tensors), module(module),
+        choice(choice), builder(module.getBodyRegion()) {}
   /// Stops at a discovery, and leaves the module unfinished.
   std::optional<Discovery> importModel(const onnx::GraphProto &graph,
                                        const Knowledge &knowledge);
@@ -81,6 +86,8 @@ private:
   Results importIf(Node &node, const Attributes &branches, const Scope &scope);
   Results importBoth(Node &node, const Dim &condition,
                      function_ref<Results(bool)> importBranch);
+  Value importTensor(nn::Builder &b, StringRef name,
+                     const onnx::TensorProto &tensor, bool isInitializer);
   Attribute decode(const onnx::AttributeProto &attribute, Node &node,
                    StringRef owner);
   mlir::Location locate(StringRef name) {
@@ -88,6 +95,7 @@ private:
   }
 
   const Schema &schema;
+  const Defaults &defaults;
   TensorReader &tensors;
   mlir::ModuleOp module;
   std::optional<Choice> choice;
@@ -101,6 +109,17 @@ private:
   std::optional<Discovery> discovery;
 };
 } // namespace
+
+Value Importer::importTensor(nn::Builder &b, StringRef name,
+                             const onnx::TensorProto &tensor,
+                             bool isInitializer) {
+  Value value = weights.add(b, name, tensors.read(tensor), isInitializer);
+  if (hasNibbles(tensor))
+    quantized.nibbles.insert(value);
+  if (hasWords(tensor))
+    quantized.words.insert(value);
+  return value;
+}
 
 Attribute Importer::decode(const onnx::AttributeProto &attribute, Node &node,
                            StringRef owner) {
@@ -118,8 +137,7 @@ Attribute Importer::decode(const onnx::AttributeProto &attribute, Node &node,
     return SmallVector<double>(attribute.floats().begin(),
                                attribute.floats().end());
   case onnx::AttributeProto::TENSOR:
-    return weights.add(node, owner, tensors.read(attribute.t()),
-                       /*isInitializer=*/false);
+    return importTensor(node, owner, attribute.t(), /*isInitializer=*/false);
   default:
     return {};
   }
@@ -228,6 +246,11 @@ void Importer::importNode(const onnx::NodeProto &proto, Node &node,
                 proto.op_type() == "GatherBlockQuantized",
             "its input '", input,
             "' has 4 bits, which can only be dequantised");
+    require(!quantized.words.contains(node.inputs.back()) ||
+                llvm::is_contained<StringRef>(
+                    {"QuantizeLinear", "DequantizeLinear"}, proto.op_type()),
+            "its input '", input,
+            "' has 16 unsigned bits, which can only be dequantised");
   }
   Attributes attributes;
   for (const onnx::AttributeProto &attribute : proto.attribute()) {
@@ -256,15 +279,20 @@ void Importer::importNode(const onnx::NodeProto &proto, Node &node,
     assumeNoWrap(node, result);
   limits.addNode(proto.op_type(), node.inputs, results);
   for (auto [i, output] : llvm::enumerate(proto.output())) {
-    require(output.empty() || (i < results.size() && results[i]), "output ", i,
-            " is not supported");
-    if (!output.empty())
+    if (output.empty())
+      continue;
+    if (i < results.size() && results[i])
       scope.values[output] = results[i];
+    else
+      scope.refusals[output] =
+          toText("node '", name, "' (", Schema::getName(proto), "): output ", i,
+                 " is not supported");
   }
 }
 
 void Importer::importNodes(const Nodes &nodes, Scope &scope) {
-  for (const onnx::NodeProto &proto : nodes) {
+  std::vector<const onnx::NodeProto *> sorted = sortNodes(nodes);
+  for (const onnx::NodeProto &proto : llvm::make_pointee_range(sorted)) {
     std::string name =
         toText(scope.prefix, proto.name().empty() ? getFirstOutput(proto)
                                                   : StringRef(proto.name()));
@@ -291,12 +319,11 @@ Results Importer::importGraph(const onnx::GraphProto &graph, Scope &scope) {
   require(graph.sparse_initializer().empty(),
           "sparse initializers are not supported");
   for (const onnx::TensorProto &tensor : graph.initializer()) {
+    if (!scope.parent && defaults.isInput(tensor.name()))
+      continue;
     nn::Builder b(builder, locate(tensor.name()));
     scope.values[tensor.name()] =
-        weights.add(b, tensor.name(), tensors.read(tensor),
-                    /*isInitializer=*/true);
-    if (hasNibbles(tensor))
-      quantized.nibbles.insert(scope.values[tensor.name()]);
+        importTensor(b, tensor.name(), tensor, /*isInitializer=*/true);
   }
   importNodes(graph.node(), scope);
   if (discovery)
@@ -380,8 +407,7 @@ std::optional<Discovery> Importer::importModel(const onnx::GraphProto &graph,
 
   Scope scope;
   for (const onnx::ValueInfoProto &input : graph.input()) {
-    if (llvm::any_of(graph.initializer(),
-                     [&](auto &t) { return t.name() == input.name(); }))
+    if (defaults.isFrozen(input.name()))
       continue;
     unsigned index = model.getNumArguments();
     Type type = getInputType(input, knowledge, builder.getContext());
@@ -401,8 +427,11 @@ std::optional<Discovery> Importer::importModel(const onnx::GraphProto &graph,
   Results results = importGraph(graph, scope);
   if (discovery)
     return discovery;
-  for (auto [output, value] : llvm::zip(graph.output(), results))
+  for (auto [output, value] : llvm::zip(graph.output(), results)) {
+    require(!quantized.words.contains(value), "output '", output.name(),
+            "' has 16 unsigned bits, which can only be dequantised");
     nn::addOutput(model, output.name(), value);
+  }
   weights.finish(model);
   quantized.finish(model);
   nn::removeRedundancy(model);
@@ -450,13 +479,14 @@ mlir::OwningOpRef<mlir::ModuleOp> mod::importOnnx(StringRef path,
               "option '--shape': the model has no input '", entry.first, "'");
     Schema schema(*proto);
     TensorReader tensors(proto, path);
+    Defaults defaults(*proto);
     std::optional<Choice> choice;
     auto importBranch = [&]() {
       for (Knowledge knowledge{shapes};;) {
         mlir::OwningOpRef<mlir::ModuleOp> module = mlir::ModuleOp::create(
             mlir::FileLineColLoc::get(context, path, 0, 0));
         std::optional<Discovery> discovery =
-            Importer(schema, tensors, *module, choice)
+            Importer(schema, tensors, *module, choice, defaults)
                 .importModel(proto->graph(), knowledge);
         if (!discovery)
           return module;
@@ -475,14 +505,28 @@ mlir::OwningOpRef<mlir::ModuleOp> mod::importOnnx(StringRef path,
         }
       }
     };
-    mlir::OwningOpRef<mlir::ModuleOp> module = importBranch();
-    if (choice) {
-      choice->value = true;
-      mlir::ModuleOp second = importBranch().release();
-      second->setAttr(ModDialect::conditionAttr,
-                      mlir::StringAttr::get(context, choice->input));
-      module->push_back(second);
+    auto importBranches = [&]() {
+      choice.reset();
+      mlir::OwningOpRef<mlir::ModuleOp> module = importBranch();
+      if (choice) {
+        choice->value = true;
+        mlir::ModuleOp second = importBranch().release();
+        second->setAttr(ModDialect::conditionAttr,
+                        mlir::StringAttr::get(context, choice->input));
+        module->push_back(second);
+      }
+      return module;
+    };
+    mlir::OwningOpRef<mlir::ModuleOp> module;
+    while (!module) {
+      try {
+        module = importBranches();
+      } catch (const Error &) {
+        if (!defaults.freezeMore())
+          throw;
+      }
     }
+    defaults.record(*module, tensors);
     importMetadata(*proto, *module);
     return module;
   } catch (const Error &error) {

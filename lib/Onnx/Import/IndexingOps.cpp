@@ -142,31 +142,54 @@ static Value insertBox(Node &n, Value x, Value box, ArrayRef<Dim> corner) {
   return n.concat({before, middle, after}, axis);
 }
 
-/// Overwrites the places of `x` that `coordinates` name on its leading axes.
+/// The matrix `x`, with each row of `updates` reduced into the one that its
+/// offset names. But for sums, every row looks at every update.
+static Value reduceInto(Node &n, StringRef reduction, Value x, Value offsets,
+                        Value updates) {
+  if (reduction == "add")
+    return n.put(x, offsets, updates, /*accumulate=*/true);
+  Value targets = n.take(n.iota(getDim(x, 0)), offsets, 0);
+  Value isOwn = n.equal(n.iota(getDim(x, 0), 2), n.unsqueeze(targets, 1));
+  Value rows = n.unsqueeze(x, 1);
+  Value terms = reduction == "mul" ? n.select(isOwn, updates, 1)
+                                   : n.select(isOwn, updates, rows);
+  Reduction kind = reduction == "mul"   ? Reduction::Product
+                   : reduction == "min" ? Reduction::Min
+                                        : Reduction::Max;
+  return n.squeeze(n.reduce(kind, n.concat({rows, terms}, 1), 1), 1);
+}
+
+/// Updates the places of `x` that `coordinates` name on its leading axes.
 static Value scatter(Node &n, Value x, ArrayRef<Value> coordinates,
                      ArrayRef<Dim> places, Value updates) {
-  n.getChoice("reduction", {"none"});
+  StringRef reduction =
+      n.getChoice("reduction", {"none", "add", "mul", "min", "max"});
+  bool overwrites = reduction == "none";
+  require(overwrites || !isBool(x), "cannot reduce booleans");
   Shape shape = getShape(x);
   ArrayRef<Dim> indexed = ArrayRef(shape).take_front(coordinates.size());
   Value offsets = n.broadcast(getOffsets(n, coordinates, indexed), places);
 
   // `mask[..., :S] = y` is exported as a scatter of every element in order.
   Index index = getGeneralIndex(places);
-  if (product(places) == product(indexed) &&
+  if (overwrites && product(places) == product(indexed) &&
       evaluate(offsets, index) == Scalar(linearize(index, places)))
     return n.reshape(updates, shape);
 
   Dim width = product(ArrayRef(shape).drop_front(indexed.size()));
   n.unify(product(getShape(updates)), product(places) * width);
-  if (std::optional<Index> corner = findCorner(coordinates, places, indexed)) {
+  if (std::optional<Index> corner = findCorner(coordinates, places, indexed);
+      corner && overwrites) {
     Shape box = shape;
     llvm::copy(places, box.begin());
     return insertBox(n, x, n.reshape(updates, box), *corner);
   }
-  Value rows = n.put(n.reshape(x, {product(indexed), width}),
-                     n.reshape(offsets, product(places)),
-                     n.reshape(updates, {product(places), width}));
-  return n.reshape(rows, shape);
+  x = n.reshape(x, {product(indexed), width});
+  offsets = n.reshape(offsets, product(places));
+  updates = n.reshape(updates, {product(places), width});
+  return n.reshape(overwrites ? n.put(x, offsets, updates)
+                              : reduceInto(n, reduction, x, offsets, updates),
+                   shape);
 }
 
 static Value importScatterND(Node &n) {

@@ -103,8 +103,13 @@ static Value importReshape(Node &n) {
     if (!llvm::is_contained(getShape(x), dim))
       n.assumeAtMost(0, dim);
   // A tracing exporter can write its example's sizes into the target.
-  bool isBaked = free == shape.end() && count.getTerms().size() == 1 &&
-                 product(shape).getTerms().size() == 1 &&
+  auto isProductOfSymbols = [](const Dim &size) {
+    return size.getTerms().size() == 1 &&
+           llvm::all_of(size.getTerms()[0].atoms,
+                        [](const Atom *a) { return a->kind == Atom::Symbol; });
+  };
+  bool isBaked = free == shape.end() && isProductOfSymbols(count) &&
+                 isProductOfSymbols(product(shape)) &&
                  count.getDegree() != product(shape).getDegree();
   // That is no mistake in a merged decoder's step, which takes one token.
   bool isStep = n.followsCache &&

@@ -151,6 +151,8 @@ void registerNormOps(Registry &ops);
 void registerSpatialOps(Registry &ops);
 void registerAttentionOps(Registry &ops);
 void registerRoutingOps(Registry &ops);
+/// Teaches the importers above the other forms that their ops have had.
+void adaptToOpsets(Registry &ops);
 
 } // namespace mod::importer
 

@@ -27,6 +27,24 @@ static Value importNorm(Node &n, Norm kind) {
                    n.optional(2), n.getFloat("epsilon", 1e-5));
 }
 
+static Results importLayerNorm(Node &n) {
+  Results results = importNorm(n, Norm::Layer);
+  if (n.outputCount == 1)
+    return results;
+  Value x = n.toF32(n.input(0));
+  int64_t rank = getRank(x), axis = normalizeAxis(n.getInt("axis", -1), rank);
+  auto average = [&](Value value) {
+    for (int64_t along = rank; along-- > axis;)
+      value = n.reduce(Reduction::Mean, value, along);
+    return value;
+  };
+  Value mean = average(x), centred = n.sub(x, mean);
+  Value variance =
+      n.add(average(n.mul(centred, centred)), n.getFloat("epsilon", 1e-5));
+  results.append({mean, n.div(1.0, n.map(Fn::Sqrt, variance))});
+  return results;
+}
+
 /// Views a vector so that it runs along the channels of `x`.
 static Value alongChannels(Node &n, Value vector, Value x) {
   require(getRank(x) >= 2, "expected an input with channels");
@@ -48,6 +66,8 @@ static Value importGroupNorm(Node &n, const Dim &groups) {
 
 static Value importBatchNorm(Node &n) {
   n.expect("training_mode", 0);
+  require(n.outputCount == 1, "more outputs than one mean training mode, which "
+                              "is not supported");
   n.find<double>("momentum"); // For training only.
   Value x = n.input(0);
   Value deviation =
@@ -92,9 +112,7 @@ static Results importEmbedNorm(Node &n) {
 }
 
 void importer::registerNormOps(Registry &ops) {
-  ops["LayerNormalization"] = [](Node &n) {
-    return importNorm(n, Norm::Layer);
-  };
+  ops["LayerNormalization"] = importLayerNorm;
   for (StringRef name : {"RMSNormalization", "SimplifiedLayerNormalization"})
     ops[name] = [](Node &n) { return importNorm(n, Norm::Rms); };
   ops["InstanceNormalization"] = [](Node &n) {

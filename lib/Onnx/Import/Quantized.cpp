@@ -60,6 +60,25 @@ Value importer::buildMatrix(Builder &b, Value codes, Value scales, Value zeros,
   return b.cast(matrix, getElement(scales));
 }
 
+Value importer::buildBlockOffsets(Builder &b, Value scales, Value zeros,
+                                  int64_t middle, ArrayRef<int64_t> shape) {
+  std::optional<HostTensor> steps = findData(scales), points = findData(zeros);
+  int64_t count = shape[0] * shape[1];
+  if (!steps || !points || steps->size() != count || points->size() != count)
+    fail("expected ", count, " scales and zero points that are weights");
+  std::vector<float> offsets;
+  for (int64_t i = 0; i < count; ++i)
+    offsets.push_back(
+        float((double(middle) - points->getFloat(i)) * steps->getFloat(i)));
+  // As the scales of codes of 1, they are no parameter either.
+  std::string name = getName(zeros);
+  Value ones =
+      addWeight(b, name + ".ones", {DType::U8, shape, std::string(count, 1)});
+  Value own =
+      addWeight(b, name + ".offsets", HostTensor::ofFloats(shape, offsets));
+  return b.cast(buildMatrix(b, ones, own, {}, 8, {1, 1}), getElement(scales));
+}
+
 Value importer::packNibbles(Builder &b, Value bytes) {
   std::optional<HostTensor> data = findData(bytes);
   if (!data || !getRank(bytes) || data->getShape().back() % 2)
@@ -116,7 +135,44 @@ static Value scale(Builder &b, Value real, Value factor) {
                                                 matrix.getZeros(), 8, block));
 }
 
+/// Turns the `clamps` between attention's product and `scores` into addends,
+/// which attention takes as it does a bias. Returns whether a mask has been
+/// applied by then, or nothing if these are no scores.
+static std::optional<bool>
+addClampsAsBiases(Value scores, const llvm::DenseSet<Value> &clamps,
+                  int depth = 0) {
+  mlir::Operation *op = scores.getDefiningOp();
+  if (auto product = llvm::dyn_cast_if_present<MatMulOp>(op))
+    return getRank(product.getRhs()) > 2 ? std::optional(false) : std::nullopt;
+  if (depth > 16 || !llvm::isa_and_present<MapOp, ReshapeOp>(op))
+    return std::nullopt;
+  std::optional<bool> isMasked;
+  for (Value operand : op->getOperands())
+    if (!isMasked && isFloat(operand) &&
+        product(getShape(operand)) == product(getShape(scores)))
+      isMasked = addClampsAsBiases(operand, clamps, depth + 1);
+  if (!isMasked)
+    return isMasked;
+  // Adding to a hidden score what it lacks would round its bound away.
+  bool isUpper = bool(getMap(scores, Fn::Min));
+  if (clamps.contains(scores) && (isUpper || !*isMasked)) {
+    mlir::OpBuilder builder(op);
+    Builder b(builder, op->getLoc());
+    Value x = op->getOperand(0);
+    Value gap = b.sub(op->getNumOperands() > 1 ? Operand(op->getOperand(1))
+                                               : Operand(0.0),
+                      x);
+    scores.replaceAllUsesWith(
+        b.add(x, b.map(isUpper ? Fn::Min : Fn::Max, {gap, 0.0})));
+  }
+  return *isMasked || getMap(scores, Fn::Add) || getMap(scores, Fn::Sub) ||
+         getMap(scores, Fn::Select);
+}
+
 void QuantizedValues::finish(mlir::func::FuncOp model) {
+  if (!clamps.empty())
+    for (SoftmaxOp softmax : model.getOps<SoftmaxOp>())
+      addClampsAsBiases(softmax.getInput(), clamps);
   for (const Product &product : products) {
     auto getOnlyUser = [](Value value, Fn fn) {
       mlir::Operation *user =

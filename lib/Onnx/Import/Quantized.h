@@ -15,7 +15,7 @@ namespace mod::importer {
 
 class QuantizedValues {
 public:
-  /// Codes that a node made of `real`.
+  /// Codes that a node made of `real`, which is clamped as they are.
   struct Activation {
     Value real, scale, zero;
   };
@@ -33,6 +33,10 @@ public:
   SmallVector<Product> products;
   /// The initializers whose bytes were 4 bits.
   llvm::DenseSet<Value> nibbles;
+  /// The i32s that stand for unsigned codes of 16 bits.
+  llvm::DenseSet<Value> words;
+  /// The clamps that are left of dropped pairs.
+  llvm::DenseSet<Value> clamps;
   bool dropsRounding = false;
 };
 
@@ -41,6 +45,10 @@ public:
 /// one for all.
 Value buildMatrix(nn::Builder &b, Value codes, Value scales, Value zeros,
                   int64_t bits, ArrayRef<int64_t> block);
+/// What fractional `zeros` add to each block of a matrix whose zero points are
+/// taken to be `middle`, as a matrix of `shape`.
+Value buildBlockOffsets(nn::Builder &b, Value scales, Value zeros,
+                        int64_t middle, ArrayRef<int64_t> shape);
 /// A weight that holds bytes of 4 bits each, two to a byte, with 8 added if
 /// they are signed.
 Value packNibbles(nn::Builder &b, Value bytes);

@@ -2,6 +2,8 @@
 
 #include "Quantized.h"
 
+#include "../Proto.h"
+
 using namespace mod;
 using namespace mod::importer;
 using namespace mod::nn;
@@ -10,7 +12,9 @@ static Type getByteType(Node &n) {
   return n.builder.getIntegerType(8, /*isSigned=*/false);
 }
 
-static std::pair<double, double> getRange(Type codes) {
+using Range = std::pair<double, double>;
+
+static Range getRange(Type codes) {
   require(codes.isInteger(8) || codes.isInteger(16),
           "expected codes of 8 or 16 bits, got ", codes);
   double count = 1 << codes.getIntOrFloatBitWidth();
@@ -18,8 +22,9 @@ static std::pair<double, double> getRange(Type codes) {
                                    : std::pair(-count / 2, count / 2 - 1);
 }
 
-static Value quantize(Node &n, Value x, Value scale, Value zero, Type codes) {
-  auto [low, high] = getRange(codes);
+static Value quantize(Node &n, Value x, Value scale, Value zero, Type codes,
+                      Range range = {0, UINT8_MAX}) {
+  auto [low, high] = range;
   Value steps =
       n.map(Fn::Round, n.combine(Fn::Div, {n.toF32(x), n.toF32(scale)}));
   return n.cast(n.clamp(zero ? n.add(steps, n.toF32(zero)) : steps, low, high),
@@ -43,16 +48,60 @@ static Value spread(Node &n, size_t i) {
                : n.reshapeAxes(part, 1, 1, Shape(getRank(x) - axis - 1, 1));
 }
 
+/// The number in a tensor of one element, if it is known.
+static std::optional<double> findNumber(Value tensor) {
+  std::optional<HostTensor> data = findData(tensor);
+  return data && data->size() == 1 && isFloat(tensor) ? data->getFloat(0)
+                                                      : getSplat(tensor);
+}
+
+/// `real`, within what the `range` of codes can stand for. Quantisers fold a
+/// Relu or a Clip into that.
+static Value saturate(Node &n, Value real, Range range) {
+  Value scale = spread(n, 1), zero = spread(n, 2);
+  real = isFloat(real) ? real : n.toF32(real);
+  auto bound = [&](Fn fn, ArrayRef<Operand> operands) {
+    n.quantized->clamps.insert(real = n.map(fn, operands));
+  };
+  std::optional<double> step = findNumber(scale),
+                        origin = zero ? findNumber(zero) : 0;
+  if (!step || !origin) {
+    for (auto [fn, code] :
+         {std::pair(Fn::Max, range.first), {Fn::Min, range.second}}) {
+      Value steps = zero ? n.sub(code, n.toF32(zero))
+                         : n.scalar(code, n.builder.getF32Type());
+      bound(fn, {real, n.cast(n.mul(steps, n.toF32(scale)), getElement(real))});
+    }
+    return real;
+  }
+  auto [low, high] = std::minmax(
+      {(range.first - *origin) * *step, (range.second - *origin) * *step});
+  // The last step below 1 is a rounding of probabilities, and no clamp.
+  bool isProbability = real.getDefiningOp<SoftmaxOp>() && low <= 0;
+  if (!isProbability)
+    low == 0 ? bound(Fn::Relu, {real}) : bound(Fn::Max, {real, low});
+  if (!isProbability || high + *step < 1)
+    bound(Fn::Min, {real, high});
+  return real;
+}
+
 static Value importQuantize(Node &n) {
   n.getInt("saturate", 1); // It is for float8 alone.
   int64_t declared = n.getInt("output_dtype", 0);
-  Type codes = n.optional(2) ? getElement(n.input(2))
-               : declared    ? n.toElementType(declared)
-                             : getByteType(n);
+  bool isWord = n.optional(2) ? n.quantized->words.contains(n.input(2))
+                              : declared == onnx::TensorProto::UINT16;
+  Type codes = isWord          ? n.builder.getI32Type()
+               : n.optional(2) ? getElement(n.input(2))
+               : declared      ? n.toElementType(declared)
+                               : getByteType(n);
+  Range range = isWord ? Range(0, UINT16_MAX) : getRange(codes);
   Value scale = spread(n, 1),
-        y = quantize(n, n.input(0), scale, spread(n, 2), codes);
+        y = quantize(n, n.input(0), scale, spread(n, 2), codes, range);
+  if (isWord)
+    n.quantized->words.insert(y);
   if (!findData(n.input(0)))
-    n.quantized->activations[y] = {n.input(0), n.input(1), n.optional(2)};
+    n.quantized->activations[y] = {saturate(n, n.input(0), range), n.input(1),
+                                   n.optional(2)};
   return y;
 }
 
@@ -70,23 +119,18 @@ static Results importDynamicQuantize(Node &n) {
   return {y, scale, zero};
 }
 
-/// What input 0 was made from, if that was with this node's scale and zero
-/// point. Null otherwise. Quantisers fold a Relu into a range that begins at 0,
-/// so such a range stays.
+/// What input 0 was made from, clamped but not rounded, if that was with this
+/// node's scale and zero point. Null otherwise.
 static Value undoQuantize(Node &n) {
   auto [real, scale, zero] = n.quantized->activations.lookup(n.input(0));
   auto isSame = [](Value a, Value b) {
-    return a == b || (a && b && getSplat(a) && getSplat(a) == getSplat(b));
+    return a == b ||
+           (a && b && findNumber(a) && findNumber(a) == findNumber(b));
   };
   if (!real || !isSame(scale, n.input(1)) || !isSame(zero, n.optional(2)))
     return {};
   n.quantized->dropsRounding = true;
-  real = n.cast(real, getElement(scale));
-  bool beginsAtZero =
-      (zero ? getSplat(zero) : 0) == getRange(getElement(n.input(0))).first;
-  return beginsAtZero && !real.getDefiningOp<SoftmaxOp>()
-             ? n.map(Fn::Relu, real)
-             : real;
+  return n.cast(real, getElement(scale));
 }
 
 /// Bytes of 4 bits each, as `packNibbles` shifts them; `zeros` may be null.
@@ -231,12 +275,27 @@ static Value importMatMulNBits(Node &n) {
           "16 on");
   Dim blocks = ceilDiv(depth, block);
   Value codes = n.reshape(n.input(1), {columns, blocks * (block / 8) * bits});
-  Value matrix = buildMatrix(n, codes, n.input(2),
-                             getBlockZeros(n, bits, blocks), bits, {1, block});
+  bool hasFractions = n.optional(3) && isFloat(n.input(3));
+  int64_t middle = 1 << (bits - 1);
+  Value zeros = hasFractions ? n.scalar(Dim(middle), getByteType(n))
+                             : getBlockZeros(n, bits, blocks);
+  Value matrix = buildMatrix(n, codes, n.input(2), zeros, bits, {1, block});
   require(bool(matrix), "expected its codes and their scales to be weights");
-  return n.addOptional(
-      n.multiply(n.input(0), n.swapAxes(n.slice(matrix, 1, 0, depth), 0, 1)),
-      n.optional(5));
+  Value x = n.input(0);
+  Value y = n.multiply(x, n.swapAxes(n.slice(matrix, 1, 0, depth), 0, 1));
+  if (hasFractions) {
+    // What those shift a block by meets the sum of its features.
+    Value offsets =
+        buildBlockOffsets(n, n.input(2), n.input(3), middle,
+                          {columns, llvm::divideCeilSigned(depth, block)});
+    int64_t axis = getRank(x) - 1;
+    x = n.pad(n.conform(x, axis, depth), axis, 0, blocks * block - depth,
+              n.scalar(0.0, getElement(x)));
+    x = n.reshapeAxes(x, axis, axis + 1, {blocks, block});
+    Value sums = n.squeeze(n.reduce(Reduction::Sum, x, -1), -1);
+    y = n.add(y, n.multiply(sums, n.swapAxes(offsets, 0, 1)));
+  }
+  return n.addOptional(y, n.optional(5));
 }
 
 static Value importGatherBlockQuantized(Node &n) {

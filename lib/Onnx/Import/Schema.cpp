@@ -7,7 +7,7 @@
 using namespace mod;
 using namespace mod::importer;
 
-static constexpr int64_t oldestOpset = 11, newestOpset = 23;
+static constexpr int64_t oldestOpset = 9, newestOpset = 29;
 
 // Fields that are newer than the oldest schema that we build against.
 static constexpr int nodeOverloadField = 8;
@@ -85,7 +85,7 @@ static Registry registerOps() {
        {registerElementwiseOps, registerLayoutOps, registerSequenceOps,
         registerIndexingOps, registerReductionOps, registerLinearOps,
         registerNormOps, registerSpatialOps, registerAttentionOps,
-        registerQuantizedOps, registerRoutingOps})
+        registerQuantizedOps, registerRoutingOps, adaptToOpsets})
     add(importers);
   return importers;
 }

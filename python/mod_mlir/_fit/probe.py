@@ -36,6 +36,7 @@ class Probe:
         ports = self._library.kernels.inference.inputs
         # A router of zeros keeps its gate's stand-in gradient out of the stream.
         self._routers = {port.name: torch.zeros(port.shape) for port in ports if port.name in routers}
+        self._defaults = self._library.kernels.get_defaults(port.name for port in ports)
         self._nudges = [port for port in ports if port.name.startswith("mod.nudge.")]
         self._parts: dict[Unit, list[Reading]] = defaultdict(list)
         self.bytes_per_token = 2 * sum(port.shape[2] for port in self._nudges)
@@ -51,7 +52,7 @@ class Probe:
             port.name: torch.zeros(count, length, port.shape[2], dtype=get_type(port), requires_grad=True)
             for port in self._nudges
         }
-        outputs = self._library(batch | nudges | self._routers | NO_DROPOUT)
+        outputs = self._library(self._defaults | batch | nudges | self._routers | NO_DROPOUT)
         rows = self._objective.get_rows(outputs, batch)
         rows.backward(self._objective.draw(rows, self._generator))
         self.rows += len(rows)

@@ -71,7 +71,7 @@ class Teacher:
         self.longest: int = report["sequence"]
         """A length that the model takes: its limit, or 1,024."""
         self.dense = self.compile([])
-        self.inputs = self.dense._inputs
+        self.inputs = [port for port in self.dense._inputs if port.name not in self.dense._defaults]
         self.objective, self.predicts_tokens = self._choose_objective(options)
         self.generates = self.is_causal and self.predicts_tokens
         self.pools_last = options.pooling == "last" or (self.is_causal and not self.predicts_tokens)

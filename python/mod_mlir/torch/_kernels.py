@@ -1,18 +1,18 @@
 """Running the entries of a training library on PyTorch's tensors."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import _session
-from .._session import DTYPE_NAMES, Entry, Launch, Port, Session, Shape, as_array
+from .._defaults import SessionWithDefaults
+from .._session import DTYPE_NAMES, Entry, Launch, Port, Shape, as_array
 from .._tools import Error, PathLike
 from ._memory import Arena
 
@@ -32,7 +32,7 @@ class _Call(NamedTuple):
     layouts: list[tuple[Shape, torch.dtype]]
 
 
-class Kernels(Session):
+class Kernels(SessionWithDefaults):
     """A library of `mod-compile --train`, for tensors on `device`."""
 
     def __init__(self, path: PathLike, threads: int, device: torch.device) -> None:
@@ -61,11 +61,16 @@ class Kernels(Session):
             self._launch(entry, call)
         return {port.name: tensor for port, tensor in zip(entry.outputs, outputs, strict=True)}
 
-    def upload(self, values: NDArray[np.float32]) -> Tensor:
+    def get_defaults(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Of those of these inputs that have one."""
+        return {name: self.upload(self._defaults[name]) for name in names if name in self._defaults}
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
         """A few numbers, as a tensor. A graph cannot capture a copy from the host, so there they are constants."""
         if not (self._on_gpu and torch.cuda.is_current_stream_capturing()):
             return torch.from_numpy(values).to(self.device)
-        constants = [torch.full((), each, dtype=torch.float32, device=self.device) for each in values.ravel().tolist()]
+        dtype = torch.from_numpy(values).dtype
+        constants = [torch.full((), each, dtype=dtype, device=self.device) for each in values.ravel().tolist()]
         return torch.stack(constants).view(values.shape)
 
     def synchronize(self) -> None:

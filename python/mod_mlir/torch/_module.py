@@ -141,7 +141,8 @@ class Module(nn.Module):  # type: ignore[misc]
         library = self._get_library(parameters[self._trained[0]].device)
         kernels = library.kernels
         names = [port.name for port in kernels.inference.inputs if port.name not in parameters]
-        inputs = _bind([name for name in names if name not in (_SEED, CONTROLS)], positional, inputs)
+        own = [name for name in names if name not in (_SEED, CONTROLS)]
+        inputs = _bind(own, positional, kernels.get_defaults(own[len(positional) :]) | inputs)
         for port in kernels.inference.inputs:
             if port.name == CONTROLS:
                 capacity = 1 if self.capacity is None else self.capacity

@@ -67,7 +67,7 @@ module {
 
 !x = tensor<2x8x8xf32>
 !heads = tensor<2x8x1x8xf32>
-// expected-error @+1 {{cannot route block 0: the result of node 'keys' is used outside it; use keys=all}}
+// expected-error @+1 {{cannot route block 0: the result of node 'keys' is used outside it, by output 'output_1'; keep only the outputs that you need, as in --mod-outputs=names=output_0, or use keys=all}}
 module {
   func.func @main(%x: !x) -> (!x, !heads) {
     %heads = nn.reshape %x : (!x) -> !heads

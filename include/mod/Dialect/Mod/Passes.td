@@ -114,6 +114,16 @@ def DropCachePass : Mod_Pass<"mod-drop-cache"> {
   }];
 }
 
+def OutputsPass : Mod_Pass<"mod-outputs"> {
+  let summary = "Keeps only some outputs, and what they need";
+  let description = [{
+    The outputs come in the order given. An input that only the others read is
+    removed too. Use it on a file that outputs attention maps, which can be
+    neither routed nor decoded. See `test/Dialect/Mod/outputs.mlir`.
+  }];
+  let options = [Mod_Option<"names", "names", "The outputs to keep, separated by commas">];
+}
+
 def GroupExpertsPass : Mod_Pass<"mod-group-experts"> {
   let summary = "Runs each expert of a mixture on its own tokens only";
   let description = [{

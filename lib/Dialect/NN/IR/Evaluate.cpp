@@ -138,6 +138,13 @@ static Result divideIntegers(Fn fn, const Dim &a, const Dim &b) {
   return (floorDiv(above, magnitude) - floorDiv(below, magnitude)) * sign;
 }
 
+static Result applyToBits(Fn fn, const Dim &a, const Dim &b) {
+  std::optional<int64_t> x = a.getConstant(), y = b.getConstant();
+  if (!x || !y)
+    return std::nullopt;
+  return Dim(fn == Fn::And ? *x & *y : fn == Fn::Or ? *x | *y : *x ^ *y);
+}
+
 static Result applyToIntegers(Fn fn, const Dim &a, const Dim &b) {
   switch (fn) {
     // clang-format off
@@ -230,6 +237,8 @@ Result Evaluator::visit(MapOp op, ArrayRef<Dim> index) const {
   Result b = op.getInputs().size() > 1 ? operand(1) : a;
   if (!b)
     return b;
+  if (Fn::And <= op.getFn() && op.getFn() <= Fn::Xor && !isBool(op))
+    return applyToBits(op.getFn(), std::get<Dim>(*a), std::get<Dim>(*b));
   if (op.getFn() != Fn::Cast)
     a = std::holds_alternative<Dim>(*a)
             ? applyToIntegers(op.getFn(), std::get<Dim>(*a), std::get<Dim>(*b))

@@ -123,8 +123,10 @@ Type MapOp::inferType() {
   }
 
   Type element = getCommonElement(getInputs().drop_front(fn == Fn::Select));
-  bool logical = Fn::And <= fn && fn <= Fn::Not;
-  if (logical || fn == Fn::Select)
+  if (Fn::And <= fn && fn <= Fn::Xor)
+    require(!element.isFloat(), "expected booleans or integers for ",
+            stringifyFn(fn), ", got ", element);
+  else if (fn == Fn::Not || fn == Fn::Select)
     require(isBool(getInputs()[0]), "expected booleans for ", stringifyFn(fn),
             ", got ", getElement(getInputs()[0]));
   else if (fn != Fn::Eq)

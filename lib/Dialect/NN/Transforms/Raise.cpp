@@ -79,6 +79,7 @@ static void applyInTurn(mlir::func::FuncOp model, Patterns... patterns) {
 namespace {
 struct Raise final : ModelPass<nn::impl::RaisePassBase<Raise>> {
   void run(mlir::func::FuncOp model) override {
+    raiseProjections(model);
     removeRedundancy(model);
     applyInTurn(model, dropIdentity, raiseNorm, dropCastPair, absorbAffine,
                 raiseActivation, raiseRope, widenRope, raiseAttention,

@@ -24,6 +24,8 @@ mlir::LogicalResult dropBlindGuard(MapOp op, Rewriter &rewriter);
 mlir::LogicalResult raiseAttention(MatMulOp op, Rewriter &rewriter);
 mlir::LogicalResult dropRepeatedHeads(AttentionOp op, Rewriter &rewriter);
 
+void raiseProjections(mlir::func::FuncOp model);
+
 /// Replaces `op` by `value`, cast to its type.
 mlir::LogicalResult replace(Rewriter &rewriter, mlir::Operation *op,
                             mlir::Value value);

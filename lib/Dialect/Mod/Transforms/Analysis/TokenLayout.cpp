@@ -87,6 +87,17 @@ bool TokenLayouts::readsOnly(Value value, ArrayRef<Dim> index,
   Operation *op = value.getDefiningOp();
   if (isView(op))
     return readsOnly(op->getOperand(0), getSourceIndex(op, index), tokens);
+  // Any step along the depth stands for all, unless tokens lie along it.
+  if (llvm::isa<MatMulOp>(op))
+    return llvm::all_of(op->getOpOperands(), [&](mlir::OpOperand &use) {
+      Value factor = use.get();
+      int64_t depth = getRank(factor) - 1 - use.getOperandNumber();
+      Index source = getBroadcastIndex(factor, index);
+      source[depth] = 0;
+      return !isInside(factor) ||
+             (entries.at(factor).layout && !get(factor).isOn(depth) &&
+              readsOnly(factor, source, tokens));
+    });
   return llvm::isa<MapOp>(op) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
            return readsOnly(operand, getBroadcastIndex(operand, index), tokens);

@@ -262,14 +262,24 @@ Value Decoder::keepWanted(Builder &b, Value value) const {
   return isByToken ? b.take(value, wanted, 1) : Value();
 }
 
+[[noreturn]] static void refuseOutput(FuncOp model, mlir::OpOperand &output) {
+  unsigned number = output.getOperandNumber();
+  fail("output '", getOutputName(model, number),
+       "' is not batch x sequence x ..., but ",
+       toString(getShape(output.get())),
+       model.getNumResults() == 1
+           ? ""
+           : toText("; keep only the outputs that you need, as in mod-opt "
+                    "--mod-outputs=names=",
+                    getOutputName(model, number == 0)));
+}
+
 void Decoder::finishOutputs(Builder &b) {
   for (mlir::OpOperand &output :
        model.front().getTerminator()->getOpOperands()) {
     Value few = keepWanted(b, output.get());
-    require(bool(few), "output '",
-            getOutputName(model, output.getOperandNumber()),
-            "' is not batch x sequence x ..., but ",
-            toString(getShape(output.get())));
+    if (!few)
+      refuseOutput(model, output);
     output.set(few);
   }
   model.setType(b.builder.getFunctionType(
@@ -293,6 +303,10 @@ void Decoder::run() {
   auto hasTokens = [&](const Dim &size) {
     return size.uses(length.getSymbol()) || size.uses(total.getSymbol());
   };
+  // An attention map would otherwise be refused by a node that it reads.
+  for (mlir::OpOperand &output : model.front().getTerminator()->getOpOperands())
+    if (llvm::count_if(getShape(output.get()), hasTokens) > 1)
+      refuseOutput(model, output);
   SmallVector<Operation *> users;
   for (Operation &op : model.getOps())
     if (!op.getNumResults() || positions.isActivation(op.getResult(0)))

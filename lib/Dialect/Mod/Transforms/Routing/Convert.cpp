@@ -2,9 +2,12 @@
 
 #include "../Decoding/DropCache.h"
 #include "RouteBlock.h"
+#include "mlir/Pass/PassManager.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/NN/Evaluate.h"
 #include "mod/Dialect/NN/Masks.h"
+#include "mod/Dialect/NN/Passes.h"
 
 namespace mod {
 #define GEN_PASS_DEF_CONVERTPASS
@@ -42,6 +45,23 @@ static void routeBlocks(mlir::func::FuncOp model, const Settings &settings) {
       }
     }
   });
+}
+
+/// A quantiser's range may cut attention's probabilities off below 1. That is
+/// then no attention, and could not be routed. Returns whether any was.
+static bool unclampProbabilities(mlir::func::FuncOp model) {
+  bool found = false;
+  for (MatMulOp product : model.getOps<MatMulOp>()) {
+    MapOp clamp = getMap(product.getLhs(), Fn::Min);
+    if (!clamp || getRank(product.getRhs()) < 3 ||
+        !clamp.getInputs()[0].getDefiningOp<SoftmaxOp>() ||
+        !getSplat(clamp.getInputs()[1]) ||
+        clamp.getInputs()[0].getType() != clamp.getType())
+      continue;
+    product.getLhsMutable().set(clamp.getInputs()[0]);
+    found = true;
+  }
+  return found;
 }
 
 namespace {
@@ -91,6 +111,17 @@ struct Convert final : ModelPass<mod::impl::ConvertPassBase<Convert>> {
   }
 
   void run(mlir::func::FuncOp model) override {
+    for (mlir::func::FuncOp branch : getBranches(model)) {
+      if (!unclampProbabilities(branch))
+        continue;
+      mlir::emitWarning(getOperation().getLoc())
+          << "dropped the clamp on attention's probabilities, which could not "
+             "be routed with it";
+      mlir::OpPassManager raise(mlir::ModuleOp::getOperationName());
+      raise.addPass(createRaisePass());
+      if (failed(runPipeline(raise, branch->getParentOp())))
+        return signalPassFailure();
+    }
     removeRedundancy(model);
     Settings settings = readOptions(model);
     bool skipsKeys = llvm::any_of(settings.blocks, [](const auto &block) {

@@ -44,19 +44,45 @@ static OpSet getDenseOps(const TransformerBlock &block, const Unit &unit,
   return getAncestors(needed);
 }
 
+/// The remedy, if `use` leads to some of the model's outputs and not to all.
+static std::string blameOutput(mlir::OpOperand &use) {
+  auto model = use.getOwner()->getParentOfType<mlir::func::FuncOp>();
+  std::optional<unsigned> reached, other;
+  for (mlir::OpOperand &output :
+       model.front().getTerminator()->getOpOperands()) {
+    bool reads =
+        &output == &use || getAncestors(output.get()).contains(use.getOwner());
+    std::optional<unsigned> &first = reads ? reached : other;
+    first = first.value_or(output.getOperandNumber());
+  }
+  if (!reached || !other)
+    return "";
+  return toText(", by output '", getOutputName(model, *reached),
+                "'; keep only the outputs that you need, as in "
+                "--mod-outputs=names=",
+                getOutputName(model, *other));
+}
+
 /// Refuses if something outside the unit reads a value that routing leaves
 /// uncomputed for skipped tokens.
 static llvm::Error checkEscapes(const TransformerBlock &block, const Unit &unit,
                                 const UnitPlan &plan, Keys keys) {
-  OpSet ahead = getAncestors(block.attention->getOperands());
+  AttentionOp attention = block.attention;
+  OpSet ahead = getAncestors({attention.getKey(), attention.getValue()});
   for (Operation *op : plan.ops) {
     if (plan.dense.contains(op) || op == unit.output.getDefiningOp())
       continue;
-    for (Operation *user : op->getUsers())
-      if (!plan.ops.contains(user))
-        return refuse("the result of ", describe(op), " is used outside it",
-                      keys != Keys::All && ahead.contains(op) ? "; use keys=all"
-                                                              : "");
+    for (mlir::OpOperand &use : op->getUses()) {
+      if (plan.ops.contains(use.getOwner()))
+        continue;
+      bool isKey = keys != Keys::All && ahead.contains(op);
+      std::string remedy = blameOutput(use);
+      return refuse("the result of ", describe(op), " is used outside it",
+                    remedy,
+                    !isKey           ? ""
+                    : remedy.empty() ? "; use keys=all"
+                                     : ", or use keys=all");
+    }
   }
   return llvm::Error::success();
 }
