@@ -81,13 +81,18 @@ def test_import_convert_export_and_compile(kind, tmp_path):
         assert measure_error(exact, original) < measure_error(ours, original) < measure_error(theirs, original)
     else:
         assert_close(exact, theirs, REAL)
-        assert measure_error(ours, exact) < 0.03
+        assert_close(ours, theirs, REAL)
+        assert measure_error(build(path, "--precision=int8")(**FEED)["output"], exact) < 0.03
 
     # At full capacity the routed model is the dense one.
     routed = rewrite(path, "routed.onnx", "--mod-convert=blocks=all capacity=1")
     assert_close(build(routed, "--precision=f32")(**FEED)["output"], exact, REAL)
     assert measure_error(run_onnxruntime(routed, FEED)["output"], exact) < 0.08
-    assert measure_error(build(routed)(**FEED)["output"], exact) < 0.04
+    if not rounds_activations:
+        assert_close(run_onnxruntime(routed, FEED)["output"], exact, REAL)
+        assert_close(build(routed)(**FEED)["output"], exact, REAL)
+    in_bytes = build(routed) if rounds_activations else build(routed, "--precision=int8")
+    assert measure_error(in_bytes(**FEED)["output"], exact) < 0.04
     matrices = CONFIG.layers * CONFIG.width * (4 * CONFIG.width + 2 * CONFIG.hidden)
     for file in (routed, tmp_path / "routed.so.weights"):
         assert file.stat().st_size < dense.stat().st_size - matrices * (4 - 2 * bits / 8)

@@ -74,7 +74,8 @@ static Value expandProduct(Builder &b, MatMulOp op) {
           : std::gcd<int64_t>(shared, 256);
   if (block < 16)
     return {};
-  bool isByColumn = bits == 8 && shared == depth;
+  bool isWeightOnly = view.quantized.getWeightOnly();
+  bool isByColumn = bits == 8 && shared == depth && !isWeightOnly;
   Packed packed =
       isByColumn ? packColumns(view.getMatrix(), depth, columns)
                  : packBlocks(view.getMatrix(), depth, columns, bits, block);
@@ -89,8 +90,9 @@ static Value expandProduct(Builder &b, MatMulOp op) {
       getTensorType(getShape(op.getResult()), b.builder.getF32Type()),
       operands);
   if (!isByColumn)
-    placeholder->setAttr("coding", b.builder.getDenseI64ArrayAttr(
-                                       {depth, columns, bits, block}));
+    placeholder->setAttr(
+        "coding", b.builder.getDenseI64ArrayAttr(
+                      {depth, columns, bits, block, isWeightOnly ? 0 : 4}));
   return placeholder.getResult(0);
 }
 
@@ -151,7 +153,7 @@ Name exporter::writeCodedProduct(NodeWriter &w, mlir::Operation *placeholder,
                                      {"N", coding[1]},
                                      {"bits", coding[2]},
                                      {"block_size", coding[3]},
-                                     {"accuracy_level", 4}},
+                                     {"accuracy_level", coding[4]}},
                                     1);
   node.set_domain(contribDomain.str());
   return node.output(0);

@@ -60,6 +60,12 @@ Value importer::buildMatrix(Builder &b, Value codes, Value scales, Value zeros,
   return b.cast(matrix, getElement(scales));
 }
 
+void importer::markWeightOnly(Value matrix) {
+  if (MapOp cast = getMap(matrix, Fn::Cast))
+    matrix = cast.getInputs()[0];
+  matrix.getDefiningOp<DequantizeOp>().setWeightOnly(true);
+}
+
 Value importer::buildBlockOffsets(Builder &b, Value scales, Value zeros,
                                   int64_t middle, ArrayRef<int64_t> shape) {
   std::optional<HostTensor> steps = findData(scales), points = findData(zeros);
@@ -76,7 +82,9 @@ Value importer::buildBlockOffsets(Builder &b, Value scales, Value zeros,
       addWeight(b, name + ".ones", {DType::U8, shape, std::string(count, 1)});
   Value own =
       addWeight(b, name + ".offsets", HostTensor::ofFloats(shape, offsets));
-  return b.cast(buildMatrix(b, ones, own, {}, 8, {1, 1}), getElement(scales));
+  Value matrix = buildMatrix(b, ones, own, {}, 8, {1, 1});
+  markWeightOnly(matrix);
+  return b.cast(matrix, getElement(scales));
 }
 
 Value importer::packNibbles(Builder &b, Value bytes) {
@@ -201,7 +209,9 @@ void QuantizedValues::finish(mlir::func::FuncOp model) {
     scaled.replaceAllUsesWith(real);
     dropsRounding = true;
   }
-  if (dropsRounding)
+  if (!dropsRounding)
+    llvm::for_each(matrices, markWeightOnly);
+  else
     mlir::emitWarning(model.getLoc())
         << "the model's activations are scaled per token, inside each product, "
            "and not "

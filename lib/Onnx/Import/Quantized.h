@@ -37,6 +37,8 @@ public:
   llvm::DenseSet<Value> words;
   /// The clamps that are left of dropped pairs.
   llvm::DenseSet<Value> clamps;
+  /// The matrices of DequantizeLinear nodes.
+  SmallVector<Value> matrices;
   bool dropsRounding = false;
 };
 
@@ -45,6 +47,8 @@ public:
 /// one for all.
 Value buildMatrix(nn::Builder &b, Value codes, Value scales, Value zeros,
                   int64_t bits, ArrayRef<int64_t> block);
+/// Has products with such a `matrix` leave their other operand unrounded.
+void markWeightOnly(Value matrix);
 /// What fractional `zeros` add to each block of a matrix whose zero points are
 /// taken to be `middle`, as a matrix of `shape`.
 Value buildBlockOffsets(nn::Builder &b, Value scales, Value zeros,

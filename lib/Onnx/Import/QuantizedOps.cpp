@@ -175,7 +175,7 @@ static Value importDequantize(Node &n) {
   if (Value real = undoQuantize(n))
     return real;
   if (Value matrix = dequantizeWeight(n))
-    return matrix;
+    return n.quantized->matrices.emplace_back(matrix);
   Value steps = zero ? n.sub(n.toF32(codes), n.toF32(zero)) : n.toF32(codes);
   return n.cast(n.mul(steps, n.toF32(scale)), getElement(scale));
 }
@@ -266,7 +266,6 @@ static Value getBlockZeros(Node &n, int64_t bits, const Dim &blocks) {
 }
 
 static Value importMatMulNBits(Node &n) {
-  n.getInt("accuracy_level", 0); // --precision decides that.
   n.refuseInputs(4, 5);
   int64_t depth = n.get<int64_t>("K"), columns = n.get<int64_t>("N"),
           block = n.get<int64_t>("block_size"), bits = getBits(n);
@@ -281,6 +280,8 @@ static Value importMatMulNBits(Node &n) {
                              : getBlockZeros(n, bits, blocks);
   Value matrix = buildMatrix(n, codes, n.input(2), zeros, bits, {1, block});
   require(bool(matrix), "expected its codes and their scales to be weights");
+  if (n.getInt("accuracy_level", 0) != 4) // That level allows bytes.
+    markWeightOnly(matrix);
   Value x = n.input(0);
   Value y = n.multiply(x, n.swapAxes(n.slice(matrix, 1, 0, depth), 0, 1));
   if (hasFractions) {

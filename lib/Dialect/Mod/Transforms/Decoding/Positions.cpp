@@ -3,6 +3,7 @@
 #include "Positions.h"
 
 #include "../Analysis/Causality.h"
+#include "../Analysis/Dataflow.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
@@ -71,6 +72,17 @@ static bool isStride(Operation &op) {
          });
 }
 
+/// Whether `op` sums an input, whose history is 0 past a sequence's own length.
+static bool sumsInput(Operation &op) {
+  auto sum = llvm::dyn_cast<ReduceOp>(op);
+  if (!sum || sum.getKind() != Reduction::Sum)
+    return false;
+  Value x = sum.getInput();
+  while (x.getDefiningOp() && isPassive(x.getDefiningOp()))
+    x = x.getDefiningOp()->getOperand(0);
+  return !x.getDefiningOp();
+}
+
 /// Whether `op` has `length` as a number, or combines that many elements.
 static bool takesLength(Operation &op, const Dim &length) {
   auto usesLength = [&](const Dim &d) { return d.uses(length.getSymbol()); };
@@ -93,7 +105,8 @@ Positions::Positions(mlir::func::FuncOp model, const Dim &batch,
       replaceSymbolIn(input, length, total);
   for (Operation &op : model.front().without_terminator())
     if (!isActivation(op.getResult(0))) {
-      isLengthRead |= takesLength(op, length) && !isStride(op);
+      isLengthRead |=
+          takesLength(op, length) && !isStride(op) && !sumsInput(op);
       replaceSymbolIn(&op, length, total);
     }
 }
