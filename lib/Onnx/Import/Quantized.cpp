@@ -73,6 +73,7 @@ Value importer::buildBlockOffsets(Builder &b, Value scales, Value zeros,
   if (!steps || !points || steps->size() != count || points->size() != count)
     fail("expected ", count, " scales and zero points that are weights");
   std::vector<float> offsets;
+  offsets.reserve(count);
   for (int64_t i = 0; i < count; ++i)
     offsets.push_back(
         float((double(middle) - points->getFloat(i)) * steps->getFloat(i)));
