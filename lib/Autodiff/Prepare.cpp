@@ -86,7 +86,7 @@ AttentionForwardOp autodiff::keepStatistics(AttentionOp op, Value factors) {
       builder, b.loc, op.getType(), getTensorType(perQuery, f32), op.getQuery(),
       op.getKey(), op.getValue(),
       factors ? factors : b.raiseRank(b.scalar(1.0, f32), 4), op.getMasks(),
-      op.getScaleAttr(), op.getSoftcapAttr());
+      op.getScaleAttr(), op.getSoftcapAttr(), op.getClampAttr());
   op.replaceAllUsesWith(forward.getResult());
   op.erase();
   return forward;

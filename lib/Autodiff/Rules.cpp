@@ -207,10 +207,7 @@ static Value pullBackScores(Builder &b, AttentionForwardOp op, Value g,
   };
   Value scores =
       b.mul(dot(op.getQuery(), op.getKey()), op.getScale().convertToDouble());
-  if (op.getSoftcap()) {
-    double cap = op.getSoftcap()->convertToDouble();
-    scores = b.mul(b.map(Fn::Tanh, b.div(scores, cap)), cap);
-  }
+  scores = capScores(b, op, scores);
   auto [isScored, addend] = CombinedMasks(b, op.getMasks(), getElement(scores));
   scores = b.add(isScored ? b.select(isScored, scores, 0.0) : scores, addend);
   Value weights = b.map(Fn::Exp, b.sub(b.sub(scores, findShift(b, addend)),
@@ -227,7 +224,7 @@ static void rule(Backward &b, AttentionForwardOp op, Value g) {
   auto backward = AttentionBackwardOp::create(
       b.builder, b.loc, inputs.getTypes(), inputs[0], inputs[1], inputs[2], g,
       op.getLogSums(), deltas, op.getFactors(), op.getMasks(),
-      op.getScaleAttr(), op.getSoftcapAttr());
+      op.getScaleAttr(), op.getSoftcapAttr(), op.getClampAttr());
   for (auto [input, gradient] : llvm::zip(inputs, backward.getResults()))
     b.give(input, [&] { return gradient; });
   SmallVector<Value> masks = op.getMasks();

@@ -13,6 +13,7 @@ SHOWN = REAL[:, None, None] & np.tri(S, T, dtype=bool)
 CONSTANTS = {
     "zero": 0,
     "one": 1,
+    "three": 3,
     "lowest": LOWEST,
     "billion": -1e9,
     "large": -1e4,
@@ -59,6 +60,10 @@ MASKS = {
     ),
     "add, then fill": attend("f = Add(s, m); t = Where(c, f, lowest)", m=get_addend(LOWEST), c=draw(1, 2, S, T) > 0),
     "hide, then fill": attend("f = Where(m, s, infinity); t = Where(c, f, billion)", m=SHOWN, c=draw(1, 1, S, T) > -1),
+    "clamp, then add": attend(
+        "l = Relu(s); h = Min(l, one); d = Mul(h, three); t = Add(d, m)",
+        m=get_addend(LOWEST),
+    ),
     "a floor": attend("f = Add(s, m); g = Add(f, m); t = Max(g, lowest)", m=get_addend(LOWEST)),
     "a bias far below 0": attend("t = Add(s, m)", 2e-3, m=draw(1, 2, 1, T) - 12000),
     "a head that prefers hidden keys": attend(

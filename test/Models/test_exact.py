@@ -32,7 +32,8 @@ def get_gradients(name, folder):
     feed = feed | {"y.grad": draw(*expected.shape)}
     given = {key: torch.tensor(array, requires_grad=array.dtype == "f4") for key, array in feed.items()}
     scores, lowest = given["q"] @ given["k"], torch.finfo().min
-    scores = scores + given["m"] if name.startswith("add") else scores.masked_fill(~given["m"], lowest)
+    scores = 3 * scores.clamp(0, 1) if name.startswith("clamp") else scores
+    scores = scores + given["m"] if "add" in name else scores.masked_fill(~given["m"], lowest)
     scores = scores.masked_fill(~given["c"], lowest) if "c" in given else scores
     (scores.softmax(-1) @ given["v"]).backward(given["y.grad"])
     names = [key for key in "qkvm" if given[key].requires_grad]
@@ -40,7 +41,7 @@ def get_gradients(name, folder):
     return gradients, feed, {f"{key}.grad": given[key].grad.numpy() for key in names}
 
 
-GRADIENTS = ["add the lowest", "fill with the lowest", "add, then fill"]
+GRADIENTS = ["add the lowest", "fill with the lowest", "add, then fill", "clamp, then add"]
 
 
 @pytest.mark.parametrize("name", GRADIENTS)

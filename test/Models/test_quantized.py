@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
 
 import mod_mlir
-from harness import assert_close, assert_refused, build, draw, rewrite, run_onnxruntime, write_text_model
+from harness import assert_close, assert_refused, build, draw, rewrite, run_in_steps, run_onnxruntime, write_text_model
 from transformer import Config, make_inputs, write
 
 CONFIG = Config(layers=2, heads=4, head_size=32, hidden=328, positions=64)
@@ -134,6 +134,15 @@ def test_routing_drops_a_clamp_on_probabilities(tmp_path):
     with pytest.warns(mod_mlir.CompilerWarning, match="dropped the clamp"):
         routed = rewrite(path, "routed.onnx", "--mod-convert=blocks=all capacity=1")
     assert measure_error(run_onnxruntime(routed, FEED)["output"], run_unfused(path)) < 0.08
+
+
+def test_a_decoder_with_clamped_scores_decodes(tmp_path):
+    statically(write(CONFIG, tmp_path / "dense.onnx"), path := tmp_path / "quantized.onnx")
+    feed = make_inputs([21])
+    whole = build(path, "--precision=f32")(**feed)["output"]
+    decoder = build(rewrite(path, "decoder.mlir"), "--precision=f32", "--decode")
+    for step in (1, 8):
+        assert_close(run_in_steps(decoder, feed, step), whole)
 
 
 def test_clamped_scores_are_still_attention(tmp_path):

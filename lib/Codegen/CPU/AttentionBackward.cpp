@@ -75,7 +75,7 @@ void AttentionBackward::pullBackTile(Function &f, const Queries &q,
     Val weight = exp2OfNegative(at(scores, offset) - at(logSums, query));
     Val pull = factors ? at(pulls, offset) * factors : at(pulls, offset);
     pull = (pull - at(deltas, query)) * weight * scale;
-    (pulls + offset).store(cap != 0 ? pull * at(slopes, offset) : pull);
+    (pulls + offset).store(cap ? pull * at(slopes, offset) : pull);
     (scores + offset).store(factors ? weight * factors : weight);
   });
   if (replacesScores(op.getMask()))
@@ -142,7 +142,7 @@ Val AttentionBackward::run(Function &f, Val begin, Val end) {
   gradients = f.allocateFloats(valueStride * width);
   pulls = allocateTile(f, kernel::attentionTile);
   querySums = allocateTile(f, keyStride);
-  slopes = f.allocateFloats(cap != 0 ? kernel::attentionTile * width : 0);
+  slopes = f.allocateFloats(cap ? kernel::attentionTile * width : 0);
   logSums = f.allocateFloats(width);
   deltas = f.allocateFloats(width);
   headSums = allocateHead(f, op.getKeys(), 1);

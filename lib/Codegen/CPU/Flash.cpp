@@ -228,13 +228,13 @@ void Flash::computeScores(Function &f, const Queries &q, const Keys &keys,
   Emitter &e = f.e;
   int64_t lanes = f.isa.lanes;
   multiply(f, getKeys(keys.first), keys.count, queries, keyWidth,
-           cap != 0 ? scale / cap : scale * log2e, scores);
-  if (cap != 0)
+           cap ? 1 : scale * log2e, scores);
+  if (cap)
     e.loop(0, keys.count * width, lanes, [&](Val i) {
-      Val capped = (scores + i).load(lanes).apply<mlir::math::TanhOp>();
-      (scores + i).store(capped * (cap * log2e));
+      Val capped = cap.apply((scores + i).load(lanes), scale);
+      (scores + i).store(capped * log2e);
       if (slopes)
-        (*slopes + i).store(1.0 - capped * capped);
+        (*slopes + i).store(cap.getSlope(capped));
     });
   forMasked(f, q, keys, [&](Val offset, ArrayRef<Val> values) {
     Memory score = scores + offset;

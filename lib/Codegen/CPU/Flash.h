@@ -16,6 +16,7 @@
 #define MOD_LIB_CODEGEN_CPU_FLASH_H
 
 #include "MicroKernel.h"
+#include "mod/Dialect/Kernel/ScoreCap.h"
 
 namespace mod::codegen::cpu {
 
@@ -42,10 +43,9 @@ protected:
   explicit Flash(Op op, bool inBf16 = false)
       : micro(inBf16 ? MicroKernel::ofBf16() : std::make_unique<MicroKernel>()),
         keyWidth(op.getKeyWidth()), valueWidth(op.getValueWidth()),
-        scale(op.getScale().convertToDouble()),
-        cap(op.getSoftcap() ? op.getSoftcap()->convertToDouble() : 0),
-        key(op.getKey()), value(op.getValue()), tile(op.getTile()),
-        mask(op.getMask()), dropout(op.getDropout()) {}
+        scale(op.getScale().convertToDouble()), cap(op), key(op.getKey()),
+        value(op.getValue()), tile(op.getTile()), mask(op.getMask()),
+        dropout(op.getDropout()) {}
 
   /// Sets the sizes, and allocates all but the head.
   void prepare(Function &f);
@@ -107,7 +107,8 @@ protected:
 
   std::unique_ptr<MicroKernel> micro;
   int64_t keyWidth, valueWidth;
-  double scale, cap;
+  double scale;
+  kernel::ScoreCap cap;
   /// The queries at a time, and the padded sizes of a key and a value.
   int64_t width = 0, keyStride = 0, valueStride = 0;
   Memory queries, scores;

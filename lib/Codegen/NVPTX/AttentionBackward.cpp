@@ -124,7 +124,7 @@ AttentionBackward::AttentionBackward(Block &b, AttentionBackwardOp op,
                  (role.sumsValues ? padHead(weighed.width) / 2 : 0);
   int64_t rowBytes = getBothWidths(op) * b.getOperandBytes();
   while (spanSize > mmaRows &&
-         (sums + (cap == 0 ? 2 : 3) * spanSize / 2 > mostFloats ||
+         (sums + (cap ? 3 : 2) * spanSize / 2 > mostFloats ||
           !fits(owned, spanSize, rowBytes)))
     spanSize /= 2;
 }
@@ -186,9 +186,8 @@ void AttentionBackward::differentiate(Tile &scores, Tile &gradients,
           return;
         Val &gradient = gradients[offset];
         gradient = weight * ((factor ? gradient * factor : gradient) - delta);
-        if (cap != 0)
-          gradient = gradient * (1.0 - capped[offset] * capped[offset] *
-                                           (1 / (cap * cap)));
+        if (cap)
+          gradient = gradient * cap.getSlope(capped[offset]);
       });
   if (role.sumsScored)
     clearReplaced(gradients, progress.span, head);

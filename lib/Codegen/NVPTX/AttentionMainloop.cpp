@@ -163,13 +163,9 @@ void AttentionMainloop::accumulate(Tile &sums, const Tile &weights,
 }
 
 double AttentionMainloop::applyCap(Tile &scores) {
-  if (cap == 0 && scale > 0)
+  if (!cap && scale > 0)
     return scale;
-  scores.forEach([&](Offset, Val &score) {
-    score = cap == 0
-                ? score * scale
-                : (score * (scale / cap)).apply<mlir::math::TanhOp>() * cap;
-  });
+  scores.forEach([&](Offset, Val &score) { score = cap.apply(score, scale); });
   return 1;
 }
 

@@ -11,6 +11,7 @@
 #define MOD_LIB_CODEGEN_NVPTX_ATTENTIONMAINLOOP_H
 
 #include "Tile.h"
+#include "mod/Dialect/Kernel/ScoreCap.h"
 
 namespace mod::codegen::gpu {
 
@@ -38,10 +39,8 @@ public:
   template <typename Op>
   AttentionMainloop(Block &b, Op op, bool ownsKeys)
       : b(b), e(b.e), ownsKeys(ownsKeys),
-        scale(op.getScale().convertToDouble()),
-        cap(op.getSoftcap() ? op.getSoftcap()->convertToDouble() : 0),
-        limit(op.getLimit()), tile(op.getTile()), mask(op.getMask()),
-        dropout(op.getDropout()) {}
+        scale(op.getScale().convertToDouble()), cap(op), limit(op.getLimit()),
+        tile(op.getTile()), mask(op.getMask()), dropout(op.getDropout()) {}
 
 protected:
   /// Sets `batch` and `firstOwn` for one of the `count` positions' pieces of
@@ -85,7 +84,8 @@ protected:
   Block &b;
   Emitter &e;
   const bool ownsKeys;
-  const double scale, cap;
+  const double scale;
+  const kernel::ScoreCap cap;
   int64_t spanSize = kernel::attentionTile;
   Val batch, firstOwn, ownCount, otherCount;
 

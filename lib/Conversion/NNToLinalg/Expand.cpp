@@ -113,11 +113,8 @@ struct Scores {
   Scores(Builder &b, Op op) : b(b), heads(getDim(op.getQuery(), 2)) {
     Value raw = b.matmul(toHeads(op.getQuery()),
                          b.swapAxes(toHeads(op.getKey()), 2, 3));
-    masked = b.mul(raw, op.getScale().convertToDouble());
-    if (std::optional<llvm::APFloat> cap = op.getSoftcap()) {
-      tanh = b.map(Fn::Tanh, b.div(masked, cap->convertToDouble()));
-      masked = b.mul(tanh, cap->convertToDouble());
-    }
+    masked = capped =
+        capScores(b, op, b.mul(raw, op.getScale().convertToDouble()));
     SmallVector<Value> masks = op.getMasks();
     if (Value isUsed = findUsed(b, getShape(masked), 3))
       masks.push_back(isUsed);
@@ -142,7 +139,7 @@ struct Scores {
 
   Builder &b;
   Dim heads;
-  Value masked, tanh, isScored;
+  Value masked, capped, isScored;
 };
 } // namespace
 
@@ -178,8 +175,14 @@ static SmallVector<Value> expand(Builder &b, AttentionBackwardOp op) {
   slopes = b.mul(b.mul(slopes, weights), op.getScale().convertToDouble());
   if (scores.isScored)
     slopes = b.select(scores.isScored, slopes, 0.0);
-  if (scores.tanh)
-    slopes = b.mul(slopes, b.sub(1.0, b.mul(scores.tanh, scores.tanh)));
+  if (std::optional<llvm::APFloat> cap = op.getSoftcap()) {
+    Value tanh = b.div(scores.capped, cap->convertToDouble());
+    slopes = b.mul(slopes, b.sub(1.0, b.mul(tanh, tanh)));
+  }
+  if (std::optional<ArrayRef<float>> bounds = op.getClamp())
+    slopes = b.select(b.map(Fn::And, {b.less(bounds->front(), scores.capped),
+                                      b.less(scores.capped, bounds->back())}),
+                      slopes, 0.0);
 
   Value queries = b.matmul(slopes, scores.toHeads(op.getKey()));
   Value keys = b.matmul(transposed(slopes), scores.toHeads(op.getQuery()));

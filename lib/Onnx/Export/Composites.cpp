@@ -18,9 +18,7 @@ static Value expand(Builder &b, AttentionOp op) {
   Value q =
       b.mul(b.swapAxes(op.getQuery(), 1, 2), op.getScale().convertToDouble());
   Value scores = b.matmul(q, b.swapAxes(toHeadMajor(op.getKey()), 2, 3));
-  if (std::optional<llvm::APFloat> cap = op.getSoftcap())
-    scores = b.mul(b.map(Fn::Tanh, b.div(scores, cap->convertToDouble())),
-                   cap->convertToDouble());
+  scores = capScores(b, op, scores);
   auto [isScored, addend] = CombinedMasks(b, op.getMasks(), getElement(op));
   scores = isScored ? b.select(isScored, scores, 0.0) : scores;
   Value isBlind;

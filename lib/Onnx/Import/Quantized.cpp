@@ -144,8 +144,8 @@ static Value scale(Builder &b, Value real, Value factor) {
                                                 matrix.getZeros(), 8, block));
 }
 
-/// Turns the `clamps` between attention's product and `scores` into addends,
-/// which attention takes as it does a bias. Returns whether a mask has been
+/// Turns the `clamps` that follow a mask in `scores` into addends, which
+/// attention takes as it does a bias. Returns whether a mask has been
 /// applied by then, or nothing if these are no scores.
 static std::optional<bool>
 addClampsAsBiases(Value scores, const llvm::DenseSet<Value> &clamps,
@@ -163,16 +163,11 @@ addClampsAsBiases(Value scores, const llvm::DenseSet<Value> &clamps,
   if (!isMasked)
     return isMasked;
   // Adding to a hidden score what it lacks would round its bound away.
-  bool isUpper = bool(getMap(scores, Fn::Min));
-  if (clamps.contains(scores) && (isUpper || !*isMasked)) {
+  if (clamps.contains(scores) && *isMasked && getMap(scores, Fn::Min)) {
     mlir::OpBuilder builder(op);
     Builder b(builder, op->getLoc());
-    Value x = op->getOperand(0);
-    Value gap = b.sub(op->getNumOperands() > 1 ? Operand(op->getOperand(1))
-                                               : Operand(0.0),
-                      x);
-    scores.replaceAllUsesWith(
-        b.add(x, b.map(isUpper ? Fn::Min : Fn::Max, {gap, 0.0})));
+    Value x = op->getOperand(0), gap = b.sub(op->getOperand(1), x);
+    scores.replaceAllUsesWith(b.add(x, b.map(Fn::Min, {gap, 0.0})));
   }
   return *isMasked || getMap(scores, Fn::Add) || getMap(scores, Fn::Sub) ||
          getMap(scores, Fn::Select);

@@ -240,7 +240,8 @@ class Kernel_AttentionBase<string mnemonic, list<string> factors, dag own,
     : Kernel_KernelOp<mnemonic, ["Query", "Key", "Value"] # factors> {
   let arguments = (ins I64:$batches, I64:$queries, I64:$keys, NN_Int:$heads,
                        NN_Int:$groups, NN_Int:$key_width, NN_Int:$value_width,
-                       F32Attr:$scale, OptionalAttr<F32Attr>:$softcap);
+                       F32Attr:$scale, OptionalAttr<F32Attr>:$softcap,
+                       OptionalAttr<NN_Bounds>:$clamp);
   let regions = !con((region SizedRegion<1>:$limit, SizedRegion<1>:$query,
                              SizedRegion<1>:$key, SizedRegion<1>:$value,
                              SizedRegion<1>:$tile, SizedRegion<1>:$mask,

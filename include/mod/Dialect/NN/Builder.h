@@ -109,7 +109,8 @@ public:
              ArrayRef<int64_t> dilations, int64_t groups);
   /// Masks of a lower rank get leading axes. A `softcap` of 0 is none.
   Value attention(Value q, Value k, Value v, mlir::ValueRange masks,
-                  double scale, double softcap = 0, double dropout = 0);
+                  double scale, double softcap = 0, double dropout = 0,
+                  ArrayRef<float> clamp = {});
 
   mlir::OpBuilder &builder;
   mlir::Location loc;

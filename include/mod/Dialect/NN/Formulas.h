@@ -16,6 +16,17 @@ mlir::Value expandCodes(Builder &b, mlir::Value codes, mlir::Value scales,
 /// single group stays, to broadcast.
 mlir::Value repeatGroups(Builder &b, mlir::Value x, const Dim &heads);
 
+/// The scaled `scores` of an attention `op`, under its softcap and its clamp.
+template <typename Op>
+mlir::Value capScores(Builder &b, Op op, mlir::Value scores) {
+  if (op.getSoftcap()) {
+    double cap = op.getSoftcap()->convertToDouble();
+    scores = b.mul(b.map(Fn::Tanh, b.div(scores, cap)), cap);
+  }
+  std::optional<ArrayRef<float>> bounds = op.getClamp();
+  return bounds ? b.clamp(scores, bounds->front(), bounds->back()) : scores;
+}
+
 /// Expresses every convolution and RoPE by simpler ops.
 void decompose(mlir::func::FuncOp model);
 

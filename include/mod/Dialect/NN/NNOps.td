@@ -235,7 +235,8 @@ def NN_AttentionOp : NN_Op<"attention"> {
   let summary = "Scaled dot-product attention";
   let description = [{
     `softmax(cap(scale * query . key) + masks) . value`, where `cap(x)` is
-    `softcap * tanh(x / softcap)` if `softcap` is given.
+    `softcap * tanh(x / softcap)` if `softcap` is given, and then lies within the
+    two bounds of `clamp` if that is.
 
     `query` is B x S x H x d, `key` is B x T x G x d, `value` is B x T x G x e
     and the result is B x S x H x e. G divides H, and head h reads group
@@ -249,7 +250,7 @@ def NN_AttentionOp : NN_Op<"attention"> {
   }];
   let arguments = (ins NN_Floats:$query, NN_Floats:$key, NN_Floats:$value,
                        Variadic<NN_Tensor>:$masks, F32Attr:$scale,
-                       OptionalAttr<F32Attr>:$softcap,
+                       OptionalAttr<F32Attr>:$softcap, OptionalAttr<NN_Bounds>:$clamp,
                        OptionalAttr<F32Attr>:$dropout);
   let assemblyFormat =
       !strconcat("$query `,` $key `,` $value (`masks` $masks^)?", NN_Signature);
@@ -274,7 +275,8 @@ class NN_TrainedAttentionOp<string mnemonic, dag extra>
   let arguments = !con((ins NN_Floats:$query, NN_Floats:$key, NN_Floats:$value),
                        extra,
                        (ins NN_F32s:$factors, Variadic<NN_Tensor>:$masks,
-                            F32Attr:$scale, OptionalAttr<F32Attr>:$softcap));
+                            F32Attr:$scale, OptionalAttr<F32Attr>:$softcap,
+                            OptionalAttr<NN_Bounds>:$clamp));
   let assemblyFormat = !strconcat("operands", NN_Signature);
   let hasVerifier = 1;
 }
@@ -330,7 +332,8 @@ def NN_CachedAttentionOp : NN_Op<"cached_attention"> {
   let summary = "Attention to the first `lengths[b]` keys of each sequence";
   let arguments = (ins NN_Floats:$query, NN_Floats:$key, NN_Floats:$value,
                        NN_I64s:$lengths, Variadic<NN_Tensor>:$masks,
-                       F32Attr:$scale, OptionalAttr<F32Attr>:$softcap);
+                       F32Attr:$scale, OptionalAttr<F32Attr>:$softcap,
+                       OptionalAttr<NN_Bounds>:$clamp);
 }
 
 #endif // MOD_DIALECT_NN_NNOPS_TD

@@ -19,6 +19,8 @@ def NN_I64s : NN_TensorOf<[I64], "i64 tensor">;
 def NN_F32s : NN_TensorOf<[F32], "f32 tensor">;
 def NN_Bools : NN_TensorOf<[I1], "i1 tensor">;
 
+// A lower and an upper bound.
+def NN_Bounds : ConfinedAttr<DenseF32ArrayAttr, [DenseArrayCount<2>]>;
 def NN_Int : TypedSignlessIntegerAttrBase<I64, "int64_t", "integer"> {
   let convertFromStorage = "$_self.getInt()";
 }

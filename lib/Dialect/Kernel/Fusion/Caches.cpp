@@ -7,6 +7,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "KernelBuilder.h"
+#include "mod/Dialect/Kernel/ScoreCap.h"
 
 #include <cfloat>
 
@@ -72,11 +73,7 @@ void KernelBuilder::buildStep(nn::CachedAttentionOp op) {
           Val query = e.at(op.getQuery(), {batch, 0, head, i});
           return query * e.at(op.getKey(), {batch, slot, group, i});
         });
-    score = score * op.getScale().convertToDouble();
-    if (op.getSoftcap()) {
-      double cap = op.getSoftcap()->convertToDouble();
-      score = (score / cap).apply<math::TanhOp>() * cap;
-    }
+    score = ScoreCap(op).apply(score, op.getScale().convertToDouble());
     SmallVector<Value> masks = op.getMasks();
     auto [addend, isScored] = MaskElement(e, masks, {batch, head, 0, slot}, b);
     e.store(select(isScored, score, 0) + addend, scores,

@@ -119,9 +119,10 @@ Kernel KernelBuilder::beginAttention(Op op) {
   Shape q = getShape(op.getQuery()), v = getShape(op.getValue());
   auto sizes = entry.getSizes({q[0], q[1], v[1]});
   auto fixed = [](const Dim &size) { return size.getConstant().value_or(0); };
-  auto kernel = Kernel::create(entry.getBuilder(), sizes[0], sizes[1], sizes[2],
-                               fixed(q[2]), fixed(v[2]), fixed(q[3]),
-                               fixed(v[3]), op.getScale(), op.getSoftcapAttr());
+  auto kernel =
+      Kernel::create(entry.getBuilder(), sizes[0], sizes[1], sizes[2],
+                     fixed(q[2]), fixed(v[2]), fixed(q[3]), fixed(v[3]),
+                     op.getScale(), op.getSoftcapAttr(), op.getClampAttr());
   Value lengths;
   if constexpr (requires { op.getLengths(); })
     lengths = op.getLengths();

@@ -304,14 +304,17 @@ Value Builder::conv(Value x, Value filter, ArrayRef<int64_t> strides,
 }
 
 Value Builder::attention(Value q, Value k, Value v, ValueRange masks,
-                         double scale, double softcap, double dropout) {
+                         double scale, double softcap, double dropout,
+                         ArrayRef<float> clamp) {
   requireFloats(q);
   auto raised =
       llvm::map_to_vector(masks, [&](Value m) { return raiseRank(m, 4); });
   auto ifAny = [&](double value) {
     return value != 0 ? builder.getF32FloatAttr(float(value)) : nullptr;
   };
-  return create<AttentionOp>(q.getType(), q, k, v, raised,
-                             builder.getF32FloatAttr(float(scale)),
-                             ifAny(softcap), ifAny(dropout));
+  return create<AttentionOp>(
+      q.getType(), q, k, v, raised, builder.getF32FloatAttr(float(scale)),
+      ifAny(softcap),
+      clamp.empty() ? nullptr : builder.getDenseF32ArrayAttr(clamp),
+      ifAny(dropout));
 }

@@ -69,9 +69,12 @@ struct Scores {
   static std::optional<Scores> match(Value value, unsigned depth = 0);
   static std::optional<Scores> matchStep(MapOp op, int side, unsigned depth);
   bool multiplyBy(double factor);
+  bool limit(Fn fn, std::optional<double> bound);
 
   MatMulOp product;
   double scale = 1, softcap = 0;
+  /// The two bounds after the softcap, or none.
+  SmallVector<float, 2> clamp;
   SmallVector<Step> steps;
   /// The shape B, H, S, T, if any step had it.
   Shape shape;
@@ -81,12 +84,26 @@ struct Scores {
 bool Scores::multiplyBy(double factor) {
   scale *= factor;
   softcap *= factor;
+  for (float &bound : clamp)
+    bound = float(bound * factor);
   for (Step &step : steps)
     step.weight *= factor;
   return factor > 0 && llvm::none_of(steps, [](const Step &step) {
            return step.fn == Fn::Max &&
                   *getSplat(step.value) * step.weight > highestFloor;
          });
+}
+
+/// Takes the `Max` or the `Min` with `bound`, unless a mask came before.
+bool Scores::limit(Fn fn, std::optional<double> bound) {
+  if (!bound || !steps.empty())
+    return false;
+  if (clamp.empty())
+    clamp = {-HUGE_VALF, HUGE_VALF};
+  for (float &own : clamp)
+    own = fn == Fn::Min ? std::min(own, float(*bound))
+                        : std::max(own, float(*bound));
+  return true;
 }
 
 std::optional<Scores> Scores::matchStep(MapOp op, int side, unsigned depth) {
@@ -112,9 +129,19 @@ std::optional<Scores> Scores::matchStep(MapOp op, int side, unsigned depth) {
     matches = side == 0 && splat > 0 && scores->multiplyBy(1 / splat);
     break;
   case Fn::Tanh:
-    matches = scores->steps.empty() && std::exchange(scores->softcap, 1) == 0;
+    matches = scores->steps.empty() && scores->clamp.empty() &&
+              std::exchange(scores->softcap, 1) == 0;
     break;
-  case Fn::Max: // Keeps a sum of masks from reaching -inf.
+  case Fn::Relu:
+    matches = scores->limit(Fn::Max, 0);
+    break;
+  case Fn::Min:
+    matches = scores->limit(Fn::Min, getSplat(other));
+    break;
+  case Fn::Max:
+    if (scores->limit(Fn::Max, getSplat(other)))
+      break;
+    // It keeps a sum of masks from reaching -inf.
     matches = splat <= highestFloor;
     scores->steps.push_back({Fn::Max, other, {}, getShape(input)});
     break;
@@ -297,8 +324,8 @@ LogicalResult nn::raiseAttention(MatMulOp op, Rewriter &rewriter) {
   SmallVector<Value> masks;
   for (const Scores::Step &step : scores->steps)
     addStep(b, step, batches, masks);
-  Value result =
-      b.attention(q, k, v, masks, scores->scale, scores->softcap, dropout);
+  Value result = b.attention(q, k, v, masks, scores->scale, scores->softcap,
+                             dropout, scores->clamp);
   return replace(rewriter, op,
                  b.reshape(b.swapAxes(result, 1, 2), resultShape));
 }

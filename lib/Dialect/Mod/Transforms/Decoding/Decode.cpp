@@ -223,7 +223,8 @@ void Decoder::cache(Builder &b, AttentionOp op) {
   op.replaceAllUsesWith(
       CachedAttentionOp::create(b.builder, b.loc, op.getType(), op.getQuery(),
                                 keys.key, keys.value, keys.counts, keys.masks,
-                                op.getScaleAttr(), op.getSoftcapAttr())
+                                op.getScaleAttr(), op.getSoftcapAttr(),
+                                op.getClampAttr())
           .getResult());
 }
 

@@ -83,7 +83,8 @@ Value RoutedClone::clone(Builder &b, AttentionOp op) {
   }
   double softcap = op.getSoftcap() ? op.getSoftcap()->convertToDouble() : 0;
   double dropout = op.getDropout() ? op.getDropout()->convertToDouble() : 0;
-  Value result = b.attention(q, k, v, masks, op.getScale().convertToDouble(),
-                             softcap, dropout);
+  Value result =
+      b.attention(q, k, v, masks, op.getScale().convertToDouble(), softcap,
+                  dropout, op.getClamp().value_or(ArrayRef<float>()));
   return b.reshape(result, getClonedShape(op));
 }
