@@ -16,7 +16,7 @@ import onnx
 import mod_mlir
 from graphs import REJECTIONS, Graph, open_session
 from harness import build, rewrite
-from steps import THEMES
+from themes import THEMES
 
 
 @dataclass(frozen=True)

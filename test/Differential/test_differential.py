@@ -3,7 +3,7 @@
 import pytest
 
 import differ
-import steps
+import themes
 from differ import Recipe, find_fault, shrink
 
 SEEDS = {"sizes": (0, 1, 2, 14, 40, 43, 155), "types": (7, 21, 28, 36, 41), "attention": range(4)}
@@ -21,7 +21,7 @@ def test_a_fault_is_found_and_shrunk(monkeypatch):
         return {name: array + ("size_sign" in name) for name, array in library(**feed).items()}
 
     monkeypatch.setattr(differ, "run_library", add_one)
-    needed = (steps.tensor, 1), (steps.size, 2), (steps.size_sign, 4)
-    recipe = Recipe((*needed, (steps.size, 5)), Recipe.draw("sizes", 0).sizings[:2])
+    needed = (themes.tensor, 1), (themes.size, 2), (themes.size_sign, 4)
+    recipe = Recipe((*needed, (themes.size, 5)), Recipe.draw("sizes", 0).sizings[:2])
     small, fault = shrink(recipe, find_fault(recipe))
     assert (small.steps, len(small.sizings), fault[0]) == (needed, 1, "the library is wrong")

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from plan import Plan
+from steps import PROFILER, STEPS, TOTAL_SECONDS, probe, read_metrics
 from workers import Result, Workers, serve
 
 from mod_mlir import Error
 from mod_mlir._cuda import identify
-from steps import PROFILER, STEPS, TOTAL_SECONDS, probe, read_metrics
 
 PROBE = "probe"
 MOST_WORKERS, MOST_LINES = 16, 60
