@@ -491,7 +491,10 @@ mlir::OwningOpRef<mlir::ModuleOp> mod::importOnnx(StringRef path,
         if (!discovery)
           return module;
         if (auto *equality = std::get_if<Equality>(&*discovery)) {
-          knowledge.substitutions[equality->symbol] = equality->value;
+          require(knowledge.substitutions
+                      .insert({equality->symbol, equality->value})
+                      .second,
+                  "the sizes that it needs contradict each other");
         } else if (auto *slacks = std::get_if<Shape>(&*discovery)) {
           size_t known = knowledge.assumptions.size();
           for (const Dim &slack : *slacks)

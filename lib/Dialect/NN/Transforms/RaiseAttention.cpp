@@ -385,14 +385,25 @@ static std::pair<Value, Value> matchBlindRows(Value value) {
   return {best.getInput(), select.getInputs()[2]};
 }
 
+/// With one head or one token, that is a reshape.
+static bool swapsHeadsAndTokens(Operation *op) {
+  if (auto swap = llvm::dyn_cast_if_present<TransposeOp>(op))
+    return swap.getPermutation() == ArrayRef<int64_t>{0, 2, 1, 3};
+  auto reshape = llvm::dyn_cast_if_present<ReshapeOp>(op);
+  Shape from = reshape ? getShape(reshape.getInput()) : Shape();
+  return from.size() == 4 && (from[1] == 1 || from[2] == 1) &&
+         getShape(reshape.getResult()) ==
+             Shape{from[0], from[2], from[1], from[3]};
+}
+
 /// What we write for a query that sees no key is attention's own rule.
 LogicalResult nn::dropBlindGuard(MapOp op, Rewriter &rewriter) {
   auto [addend, result] = matchBlindRows(op);
-  auto swap = result ? result.getDefiningOp<TransposeOp>() : TransposeOp();
-  auto attention =
-      swap ? swap.getInput().getDefiningOp<AttentionOp>() : AttentionOp();
+  Operation *swap = result ? result.getDefiningOp() : nullptr;
+  auto attention = swapsHeadsAndTokens(swap)
+                       ? swap->getOperand(0).getDefiningOp<AttentionOp>()
+                       : AttentionOp();
   if (!attention || !swap->hasOneUse() || !attention->hasOneUse() ||
-      swap.getPermutation() != ArrayRef<int64_t>{0, 2, 1, 3} ||
       attention.getMasks().empty() ||
       matchBlindRows(attention.getMasks().back()) != std::pair(addend, addend))
     return rewriter.notifyMatchFailure(op, "it clears no blind queries");

@@ -183,7 +183,8 @@ PaddingReads PaddingFlow::visit(Operation *op) {
       op->getOperands(), [&](Value operand) { return reaches(operand); });
   if (sources.empty() || llvm::isa<mlir::func::ReturnOp>(op))
     return {};
-  if (auto route = llvm::dyn_cast<RouteOp>(op); route && route.isDepth())
+  if (auto route = llvm::dyn_cast<RouteOp>(op);
+      route && route.getUnit() != RoutedUnit::Expert)
     return {.readsAll = !route.getReal()};
   // Routes select among the tokens that are real or read.
   if (llvm::isa<GatherOp, ScatterAddOp>(op) && !reaches(op->getOperand(1)))
