@@ -57,5 +57,5 @@ def test_padding_is_kept_on_request(tmp_path):
 def test_a_token_that_the_model_hides_from_itself_is_real(relation, tmp_path):
     masks = f"u = Unsqueeze(mask, middle); b = Cast<to = 9>(u); keys = Identity(at); {relation}; shown = And(o, b)"
     path = write_transformer(tmp_path, masks, COLUMN + "y = Mul(h, f)")
-    # No query may see the last key when each sees only earlier ones, whatever the input says.
-    check(path, FEED, "", (MASK == 1) | (LAST if "Less" in relation else False))
+    # Where each query sees only earlier keys, the first sees none, and takes the mean of all.
+    check(path, FEED, "", (MASK == 1) | ("Less" in relation))

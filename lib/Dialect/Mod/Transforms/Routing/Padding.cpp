@@ -102,7 +102,14 @@ static Value findReal(Builder &b, AttentionOp attention, Value mask,
   // What no input shows is hidden by the model's own structure.
   Value canBeSeen = b.map(Fn::Or, {findSeen(fillInputs(b, mask, 0)),
                                    findSeen(fillInputs(b, mask, 1))});
-  return b.map(Fn::Or, {findSeen(mask), b.map(Fn::Not, canBeSeen)});
+  Value real = b.map(Fn::Or, {findSeen(mask), b.map(Fn::Not, canBeSeen)});
+  if (seesItself.value_or(true))
+    return real;
+  // A real query may then see no key, and so weigh the padded ones too.
+  Value shows = isShown(b, splitMaskBatch(b, attention, mask, batch));
+  Value isBlind = b.map(Fn::Not, buildAny(b, shows, 3));
+  return b.map(Fn::Or,
+               {real, b.unsqueeze(buildAny(b, buildAny(b, isBlind, 2), 1), 1)});
 }
 
 /// Whether what `find` gives holds for every padding mask. Null if there is
