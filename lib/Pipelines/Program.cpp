@@ -1,6 +1,8 @@
 //===- Program.cpp - The table that the runtime walks ---------------------===//
 
 #include "Library.h"
+#include "mod/Dialect/Mod/InputRoles.h"
+#include "mod/Dialect/Mod/Source.h"
 #include "mod/Dialect/NN/Model.h"
 #include "mod/Onnx/Onnx.h"
 
@@ -17,7 +19,8 @@ class EntryTable {
 public:
   EntryTable(mlir::func::FuncOp function, const WeightsLayout &weights)
       : function(function), weights(weights) {}
-  runtime::Entry build(const Kernels &kernels);
+  /// A source's entry also says in `decoding` which caches it fills.
+  runtime::Entry build(const Kernels &kernels, runtime::Decoding &decoding);
 
 private:
   SizeId add(Size::Op op, int64_t a, int64_t b = 0);
@@ -76,12 +79,17 @@ void EntryTable::addPorts() {
       if (const Atom *symbol = dim.getSymbol();
           symbol && !symbols.contains(symbol))
         symbols[symbol] = add(Size::Input, i, int64_t(axis));
+  auto roles =
+      function->getParentOp()->getAttrOfType<mlir::DictionaryAttr>(rolesAttr);
   for (unsigned i = 0; i < function.getNumArguments(); ++i) {
     runtime::Tensor tensor{
         nn::getInputName(function, i),
         int64_t(getDType(mlir::getElementTypeOrSelf(getType(i))))};
     for (const Dim &dim : nn::getShape(getType(i)))
       tensor.shape.push_back({add(dim), dim.str()});
+    if (roles && !isOutput(i))
+      if (auto role = roles.getAs<mlir::StringAttr>(tensor.name))
+        tensor.role = role.str();
     (isOutput(i) ? entry.outputs : entry.inputs).push_back(tensor);
   }
 }
@@ -189,8 +197,18 @@ static std::string describeAssumption(const Dim &slack) {
   return toText(less, " <= ", slack + less);
 }
 
-runtime::Entry EntryTable::build(const Kernels &kernels) {
+runtime::Entry EntryTable::build(const Kernels &kernels,
+                                 runtime::Decoding &decoding) {
   addPorts();
+  if (auto caches = function->getAttrOfType<mlir::ArrayAttr>(sourceCachesAttr))
+    for (mlir::Attribute cache : caches) {
+      auto shape = llvm::dyn_cast<nn::DimsAttr>(cache);
+      require(shape && shape.getValue().size() == 2 &&
+                  shape.getValue()[1].isConstant(),
+              "expected the rows and the width of a cache, got ", cache);
+      decoding.sourceCaches.push_back(
+          {add(shape.getValue()[0]), *shape.getValue()[1].getConstant()});
+    }
   for (const Dim &slack : nn::getAssumptions(function))
     entry.assumptions.push_back({add(slack), describeAssumption(slack)});
   nn::EntryAttr role = nn::getEntry(function);
@@ -230,9 +248,10 @@ static int64_t findLimit(mlir::func::FuncOp function, const Dim &total) {
          1;
 }
 
-static runtime::Decoding describeDecoding(mlir::func::FuncOp step) {
+static void describeDecoding(mlir::func::FuncOp step,
+                             runtime::Program &program) {
   auto given = step->getAttrOfType<nn::DecodingAttr>(nn::decodingAttr);
-  runtime::Decoding decoding;
+  runtime::Decoding &decoding = program.decoding;
   for (nn::CacheAttr cache : given.getCaches())
     decoding.caches.push_back(
         {cache.getWidth(), cache.getRouter(), cache.getWindow()});
@@ -240,7 +259,14 @@ static runtime::Decoding describeDecoding(mlir::func::FuncOp step) {
     decoding.routers.push_back(router.getLabel().str());
   decoding.mostTokens = findLimit(step, given.getTotal().getValue()[0]);
   decoding.readsLength = given.getReadsLength();
-  return decoding;
+  if (decoding.sourceCaches.empty())
+    return;
+  const std::vector<runtime::Tensor> &inputs = program.entries[0].inputs;
+  for (const runtime::Tensor &port : program.entries[1].inputs)
+    if (auto found =
+            std::ranges::find(inputs, port.name, &runtime::Tensor::name);
+        found != inputs.end())
+      decoding.sources.push_back(found - inputs.begin());
 }
 
 runtime::Program mod::buildProgram(mlir::ModuleOp module,
@@ -261,9 +287,10 @@ runtime::Program mod::buildProgram(mlir::ModuleOp module,
     }
   }
   for (mlir::func::FuncOp entry : nn::getEntries(module)) {
-    program.entries.push_back(EntryTable(entry, weights).build(kernels));
+    program.entries.push_back(
+        EntryTable(entry, weights).build(kernels, program.decoding));
     if (nn::getEntry(entry).getKind() == nn::EntryKind::Step)
-      program.decoding = describeDecoding(entry);
+      describeDecoding(entry, program);
   }
   program.decoding.samples =
       llvm::count_if(program.entries, [](const runtime::Entry &entry) {

@@ -7,6 +7,7 @@
 #include "Library.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mod/Codegen/Passes.h"
+#include "mod/Dialect/Mod/Source.h"
 #include "mod/Dialect/NN/Model.h"
 
 using namespace mlir;
@@ -69,6 +70,9 @@ static void checkOrder(ArrayRef<func::FuncOp> entries) {
     return expected == ArrayRef(kinds);
   };
   using enum EntryKind;
+  if (kinds.size() == 4 && kinds[1] == Prefill &&
+      entries[1]->hasAttrOfType<ArrayAttr>(sourceCachesAttr))
+    kinds.erase(kinds.begin() + 1);
   while (kinds.size() > 3 && kinds.back() == Backward)
     kinds.pop_back();
   require(

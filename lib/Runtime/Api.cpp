@@ -93,6 +93,11 @@ const mod_port *mod_model_inputs(const mod_model *model, size_t *count) {
   return model->entries[0].inputs;
 }
 
+const mod_input_info *mod_model_input_info(const mod_model *model,
+                                           size_t input) {
+  return input < model->inputInfos.size() ? &model->inputInfos[input] : nullptr;
+}
+
 int32_t mod_model_default(const mod_model *model, const char *input,
                           mod_tensor *value) {
   std::optional<mod_tensor> found = findDefault(model->program, input);
@@ -158,6 +163,12 @@ mod_status mod_session_append(mod_session *session, const int32_t *sequences,
                [&] { session->decoder.append(sequences, inputs, outputs); });
 }
 
+mod_status mod_session_set_source(mod_session *session, int32_t sequence,
+                                  const mod_tensor *inputs) {
+  return guard(session && inputs,
+               [&] { session->decoder.setSource(sequence, inputs); });
+}
+
 mod_status mod_session_rewind(mod_session *session, int32_t sequence,
                               int64_t length) {
   return guard(session, [&] { session->decoder.rewind(sequence, length); });
@@ -197,23 +208,44 @@ mod_status mod_session_set_controls(mod_session *session,
   });
 }
 
+static mod_status
+generateFor(mod_session *session, const int64_t *const *prompts,
+            const size_t *lengths, size_t count, const mod_sampling *sampling,
+            const mod_filters &filters, mod_token_handler handler,
+            void *context, bool resets) {
+  bool hasArguments =
+      session && prompts && lengths && sampling && handler &&
+      (sampling->stop_tokens || !sampling->stop_count) &&
+      (filters.suppress_tokens || !filters.suppress_count) &&
+      (filters.begin_suppress_tokens || !filters.begin_suppress_count);
+  return guard(hasArguments, [&] {
+    Request request{{}, *sampling, filters, session->controls, resets};
+    for (size_t i = 0; i < count; ++i)
+      request.prompts.emplace_back(prompts[i], lengths[i]);
+    generate(session->decoder, request, [&](int32_t sequence, int64_t token) {
+      return handler(context, sequence, token) == 0;
+    });
+  });
+}
+
 mod_status mod_session_generate(mod_session *session,
                                 const int64_t *const *prompts,
                                 const size_t *lengths, size_t count,
                                 const mod_sampling *sampling,
                                 mod_token_handler handler, void *context) {
-  bool hasArguments = session && prompts && lengths && sampling && handler &&
-                      (sampling->stop_tokens || !sampling->stop_count);
-  return guard(hasArguments, [&] {
-    std::vector<std::span<const int64_t>> spans;
-    spans.reserve(count);
-    for (size_t i = 0; i < count; ++i)
-      spans.emplace_back(prompts[i], lengths[i]);
-    generate(session->decoder, spans, *sampling, session->controls,
-             [&](int32_t sequence, int64_t token) {
-               return handler(context, sequence, token) == 0;
-             });
-  });
+  return generateFor(session, prompts, lengths, count, sampling, {}, handler,
+                     context, /*resets=*/true);
+}
+
+mod_status mod_session_continue(mod_session *session,
+                                const int64_t *const *prompts,
+                                const size_t *lengths, size_t count,
+                                const mod_sampling *sampling,
+                                const mod_filters *filters,
+                                mod_token_handler handler, void *context) {
+  return generateFor(session, prompts, lengths, count, sampling,
+                     filters ? *filters : mod_filters(), handler, context,
+                     /*resets=*/false);
 }
 
 void mod_session_set_profiling(mod_session *session, int32_t enabled) {

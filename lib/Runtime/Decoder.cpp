@@ -2,6 +2,8 @@
 
 #include "Decoder.h"
 
+#include "Roles.h"
+
 #include <algorithm>
 #include <list>
 #include <numeric>
@@ -58,9 +60,11 @@ int64_t Decoder::countRows(const Sequence &sequence, size_t cache) const {
 
 size_t Decoder::getCacheBytes() const {
   size_t bytes = 0;
-  for (const auto &[number, sequence] : sequences)
+  for (const auto &[number, sequence] : sequences) {
+    bytes += sequence.source ? sequence.source->getCacheBytes() : 0;
     for (size_t i = 0; i < sequence.caches.size(); ++i)
       bytes += sequence.caches[i].capacity * getRowBytes(i);
+  }
   return bytes;
 }
 
@@ -91,6 +95,25 @@ void Decoder::trim(Sequence &sequence) {
   }
 }
 
+int64_t Decoder::findShortest(const Sequence &sequence) const {
+  int64_t shortest = 0;
+  for (size_t i = 0; i < sequence.caches.size(); ++i)
+    if (int64_t dropped = sequence.caches[i].dropped)
+      shortest =
+          std::max(shortest, dropped + program.decoding.caches[i].window - 1);
+  return shortest;
+}
+
+void Decoder::cut(Sequence &sequence, int64_t length) {
+  sequence.length = length;
+  for (std::vector<int64_t> &positions : sequence.taken)
+    positions.erase(std::ranges::lower_bound(positions, length),
+                    positions.end());
+  if (length == 0)
+    std::ranges::generate(sequence.caches, [] { return Cache(); });
+  trim(sequence);
+}
+
 void Decoder::rewind(int32_t number, int64_t length) {
   getModel();
   if (length < 0 || length > getLength(number))
@@ -101,19 +124,34 @@ void Decoder::rewind(int32_t number, int64_t length) {
     return;
   }
   Sequence &sequence = sequences.at(number);
-  for (size_t i = 0; i < sequence.caches.size(); ++i) {
-    int64_t dropped = sequence.caches[i].dropped;
-    int64_t shortest = dropped + program.decoding.caches[i].window - 1;
-    if (dropped && length < shortest)
-      fail(MOD_INVALID_ARGUMENT, "cannot rewind sequence ", number, " to ",
-           length, " tokens: its window has moved on, and reaches back to ",
-           shortest);
-  }
-  sequence.length = length;
-  for (std::vector<int64_t> &positions : sequence.taken)
-    positions.erase(std::ranges::lower_bound(positions, length),
-                    positions.end());
-  trim(sequence);
+  if (int64_t shortest = findShortest(sequence); length < shortest)
+    fail(MOD_INVALID_ARGUMENT, "cannot rewind sequence ", number, " to ",
+         length, " tokens: its window has moved on, and reaches back to ",
+         shortest);
+  cut(sequence, length);
+}
+
+Decoder::Sequence &Decoder::findSequence(int32_t number) {
+  if (number < 0)
+    fail(MOD_INVALID_ARGUMENT, "sequence ", number, " is negative");
+  Sequence &sequence = sequences[number];
+  sequence.history.resize(getModel().inputs.size());
+  sequence.taken.resize(program.decoding.routers.size());
+  sequence.caches.resize(program.decoding.caches.size());
+  return sequence;
+}
+
+void Decoder::setSource(int32_t number, const mod_tensor *inputs) {
+  getModel();
+  if (program.decoding.sources.empty())
+    fail(MOD_INVALID_ARGUMENT,
+         "the model has no cross-attention to give a source to");
+  Sequence &sequence = findSequence(number);
+  InputRow given{inputs, 0, 1};
+  if (sequence.source && sequence.source->equals(given, /*isPartial=*/false))
+    return;
+  sequence.source = std::make_unique<Source>(session, given);
+  cut(sequence, 0);
 }
 
 //===----------------------------------------------------------------------===//
@@ -125,6 +163,8 @@ int64_t Decoder::findBatch(const int32_t *numbers, const mod_tensor *inputs) {
   SizeId length = getOwnInput(New).shape[1].size;
   const mod_tensor *first = nullptr;
   for (size_t i = 0; i < own.size(); ++i) {
+    if (isLeftOut(inputs[i]))
+      continue;
     checkType("input", own[i], inputs[i]);
     checkData("input", own[i], inputs[i]);
     if (!hasHistory(i) &&
@@ -143,13 +183,9 @@ int64_t Decoder::findBatch(const int32_t *numbers, const mod_tensor *inputs) {
   batch.clear();
   for (int32_t i = 0; i < first->shape[0]; ++i) {
     int32_t number = numbers ? numbers[i] : i;
-    if (number < 0 || (numbers && std::count(numbers, numbers + i, number)))
-      fail(MOD_INVALID_ARGUMENT, "sequence ", number,
-           " is negative or listed twice");
-    Sequence &sequence = *batch.emplace_back(&sequences[number]);
-    sequence.history.resize(own.size());
-    sequence.taken.resize(program.decoding.routers.size());
-    sequence.caches.resize(program.decoding.caches.size());
+    if (numbers && std::count(numbers, numbers + i, number))
+      fail(MOD_INVALID_ARGUMENT, "sequence ", number, " is listed twice");
+    Sequence &sequence = *batch.emplace_back(&findSequence(number));
     if (first->shape[1] > program.decoding.mostTokens - sequence.length)
       fail(MOD_INVALID_ARGUMENT, "sequence ", number, " would have ",
            sequence.length + first->shape[1],
@@ -159,33 +195,21 @@ int64_t Decoder::findBatch(const int32_t *numbers, const mod_tensor *inputs) {
   return first->shape[1];
 }
 
-/// A tensor of zeros.
-mod_tensor Decoder::makePort(int64_t dtype,
-                             std::initializer_list<int64_t> shape) {
-  Port &port = portsInUse++ < ports.size() ? ports[portsInUse - 1]
-                                           : ports.emplace_back();
-  port.shape = shape;
-  port.words.assign(std::accumulate(shape.begin(), shape.end(), int64_t(1),
-                                    std::multiplies()),
-                    0);
-  return {port.words.data(), mod_dtype(dtype), int32_t(shape.size()),
-          port.shape.data(), MOD_HOST};
-}
-
-mod_tensor Decoder::joinHistory(size_t input, const mod_tensor &fresh,
-                                int64_t total) {
-  mod_tensor joined = makePort(fresh.dtype, {std::ssize(batch), total});
-  size_t element = getElementBytes(fresh.dtype),
-         bytes = fresh.shape[1] * element;
-  for (size_t i = 0; i < batch.size(); ++i) {
-    std::vector<char> &history = batch[i]->history[input];
-    const char *row = static_cast<const char *>(fresh.data) + i * bytes;
-    history.resize(batch[i]->length * element);
-    history.insert(history.end(), row, row + bytes);
-    std::ranges::copy(history,
-                      static_cast<char *>(joined.data) + i * total * element);
+void Decoder::addSourcePlaces() {
+  int64_t dtype = getOwnInput(Memory).dtype;
+  auto *place = static_cast<int64_t *>(
+      allInputs
+          .emplace_back(
+              makePort(MOD_I64, {std::ssize(batch),
+                                 std::ssize(program.decoding.sourceCaches), 2}))
+          .data);
+  for (const Sequence *sequence : batch) {
+    for (const Source::Cache &cache : sequence->source->caches) {
+      *place++ = getCacheBase(*cache.storage, dtype);
+      *place++ = cache.rows;
+    }
   }
-  return joined;
+  allInputs.emplace_back(makePort(dtype, {0})).data = nullptr;
 }
 
 /// Adds the runtime's own inputs, and makes room in the caches.
@@ -208,8 +232,7 @@ void Decoder::addState(int64_t tokens, int64_t wanted, int64_t total) {
       int64_t rows = countRows(*sequence, i);
       if (rows + tokens > sequence->caches[i].capacity)
         resize(*sequence, i, addRoom(rows + tokens));
-      *place++ = int64_t(sequence->caches[i].storage->getAddress() /
-                         (cacheUnit * getElementBytes(dtype)));
+      *place++ = getCacheBase(*sequence->caches[i].storage, dtype);
       *place++ = rows;
     }
   }
@@ -233,9 +256,11 @@ void Decoder::commit(int64_t tokens, const int64_t *routes) {
 
 /// Runs each sequence of the batch by itself.
 void Decoder::appendEach(const int32_t *numbers, const mod_tensor *inputs,
-                         const mod_tensor *outputs, const Draw *draws,
-                         int64_t *chosen) {
+                         const mod_tensor *outputs, const Draws &draws) {
   const Entry &prefill = getPrefill();
+  std::vector<mod_tensor> fresh(inputs, inputs + getModel().inputs.size());
+  for (int64_t input : program.decoding.sources)
+    fresh[input] = {};
   SizeId batchSize = getOwnInput(New).shape[0].size;
   for (int32_t i = 0, count = std::ssize(batch); i < count; ++i) {
     std::list<std::vector<int64_t>> shapes;
@@ -243,6 +268,8 @@ void Decoder::appendEach(const int32_t *numbers, const mod_tensor *inputs,
                     size_t size) {
       std::vector<mod_tensor> own(all, all + size);
       for (size_t j = 0; j < size; ++j) {
+        if (isLeftOut(own[j]))
+          continue;
         checkType("tensor", ports[j], own[j]);
         if (!own[j].rank || ports[j].shape[0].size != batchSize)
           continue;
@@ -261,17 +288,54 @@ void Decoder::appendEach(const int32_t *numbers, const mod_tensor *inputs,
       return own;
     };
     append(numbers ? numbers + i : &i,
-           pick(prefill.inputs, inputs, getModel().inputs.size()).data(),
+           pick(prefill.inputs, fresh.data(), fresh.size()).data(),
            pick(prefill.outputs, outputs, getModel().outputs.size()).data(),
-           draws ? draws + i : nullptr, draws ? chosen + i : nullptr);
+           draws.rows ? Draws{draws.rows + i * draws.width, draws.width,
+                              draws.chosen + i}
+                      : draws);
   }
 }
 
+static std::string listSources(const Program &program) {
+  std::string names;
+  for (int64_t input : program.decoding.sources)
+    names += (names.empty() ? "'" : ", '") +
+             program.entries[0].inputs[input].name + "'";
+  return names;
+}
+
 void Decoder::append(const int32_t *numbers, const mod_tensor *inputs,
-                     const mod_tensor *outputs, const Draw *draws,
-                     int64_t *chosen) {
+                     const mod_tensor *outputs, const Draws &draws) {
+  int64_t tokens = findBatch(numbers, inputs);
+  const std::vector<int64_t> &sources = program.decoding.sources;
+  bool isGiven = std::ranges::any_of(
+      sources, [&](int64_t i) { return !isLeftOut(inputs[i]); });
+  std::vector<std::pair<Sequence *, std::unique_ptr<Source>>> replaced;
+  try {
+    for (int32_t i = 0; !sources.empty() && i < std::ssize(batch); ++i) {
+      std::unique_ptr<Source> &own = batch[i]->source;
+      InputRow given{inputs, i, std::ssize(batch)};
+      if (!isGiven && !own)
+        fail(MOD_INVALID_ARGUMENT, "sequence ", numbers ? numbers[i] : i,
+             " has no source; give it ", listSources(program));
+      if (isGiven && !(own && own->equals(given, batch[i]->length > 0)))
+        replaced.emplace_back(
+            batch[i],
+            std::exchange(own, std::make_unique<Source>(session, given)));
+    }
+    run(numbers, inputs, outputs, draws, tokens);
+  } catch (...) {
+    for (auto &[sequence, source] : replaced)
+      sequence->source = std::move(source);
+    throw;
+  }
+}
+
+void Decoder::run(const int32_t *numbers, const mod_tensor *inputs,
+                  const mod_tensor *outputs, const Draws &draws,
+                  int64_t tokens) {
   const Entry &model = getModel();
-  int64_t tokens = findBatch(numbers, inputs), total = 0;
+  int64_t total = 0;
   checkType("output", model.outputs[0], outputs[0]);
   int64_t wanted = outputs[0].shape[1];
   if (wanted > tokens)
@@ -279,20 +343,24 @@ void Decoder::append(const int32_t *numbers, const mod_tensor *inputs,
          "': expected at most ", tokens, " tokens, got ", wanted);
   for (const Sequence *sequence : batch)
     total = std::max(total, sequence->length + tokens);
-  auto isShorter = [&](const Sequence *s) {
-    return s->length + tokens < total;
+  auto differs = [&](const Sequence *s) {
+    auto shape = &Source::Input::shape;
+    return s->length + tokens < total ||
+           (s->source &&
+            !std::ranges::equal(s->source->inputs, batch[0]->source->inputs, {},
+                                shape, shape));
   };
   if (!program.decoding.readsLength)
     total = std::min((total + totalGranule - 1) / totalGranule * totalGranule,
                      program.decoding.mostTokens);
-  else if (std::ranges::any_of(batch, isShorter))
-    return appendEach(numbers, inputs, outputs, draws, chosen);
+  else if (std::ranges::any_of(batch, differs))
+    return appendEach(numbers, inputs, outputs, draws);
 
   portsInUse = 0;
   allInputs.clear();
-  for (size_t i = 0; i < model.inputs.size(); ++i)
-    allInputs.push_back(hasHistory(i) ? joinHistory(i, inputs[i], total)
-                                      : inputs[i]);
+  addModelInputs(inputs, tokens, total);
+  if (!program.decoding.sources.empty())
+    addSourcePlaces();
   addState(tokens, wanted, total);
   allOutputs.assign(outputs, outputs + model.outputs.size());
   int64_t routers = std::ssize(program.decoding.routers);
@@ -301,10 +369,10 @@ void Decoder::append(const int32_t *numbers, const mod_tensor *inputs,
   if (routers)
     allOutputs.push_back(routes);
   if (program.decoding.samples) {
-    int64_t count = draws ? std::ssize(batch) : 0;
-    allInputs.emplace_back(makePort(MOD_F64, {count, 4})).data =
-        const_cast<Draw *>(draws);
-    allOutputs.emplace_back(makePort(MOD_I64, {count})).data = chosen;
+    int64_t count = draws.rows ? std::ssize(batch) : 0;
+    allInputs.emplace_back(makePort(MOD_F64, {count, draws.width})).data =
+        draws.rows;
+    allOutputs.emplace_back(makePort(MOD_I64, {count})).data = draws.chosen;
   }
   session.run(tokens == 1 ? program.entries.back() : getPrefill(),
               allInputs.data(), allOutputs.data());

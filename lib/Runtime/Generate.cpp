@@ -2,6 +2,7 @@
 
 #include "Generate.h"
 
+#include "Roles.h"
 #include "Sampler.h"
 
 #include <algorithm>
@@ -10,6 +11,11 @@
 
 using namespace mod::runtime;
 
+/// Prompts of one length are fed together, while they come to no more tokens.
+static constexpr size_t mostGroupedTokens = 256;
+/// Rows of draws grow by so many words, so that a GPU can replay its steps.
+static constexpr size_t drawGranule = 64;
+
 static float widenHalf(uint16_t bits) {
   int exponent = bits >> 10 & 31, fraction = bits & 1023;
   float magnitude =
@@ -17,14 +23,6 @@ static float widenHalf(uint16_t bits) {
                      : std::ldexp(float(exponent ? fraction + 1024 : fraction),
                                   std::max(exponent, 1) - 25);
   return bits >> 15 ? -magnitude : magnitude;
-}
-
-/// Writes `value` as an element of `dtype`. x86 puts the low bytes first.
-static void storeNumber(char *element, int64_t dtype, int64_t value) {
-  auto real = float(value);
-  std::memcpy(element,
-              dtype == MOD_F32 ? static_cast<const void *>(&real) : &value,
-              getElementBytes(dtype));
 }
 
 int64_t mod::runtime::countControls(const Entry &model, const Tensor &port) {
@@ -38,17 +36,18 @@ int64_t mod::runtime::countControls(const Entry &model, const Tensor &port) {
 }
 
 namespace {
-/// Feeds token ids to a language model, and supplies its other inputs.
+/// Feeds token ids to a language model, and leaves the rest out.
 class Feeder {
 public:
-  Feeder(Decoder &decoder, std::span<const float> controls);
+  Feeder(Decoder &decoder, std::span<const float> given);
   /// Shares `tokens` equally among `sequences`, and returns the next of each.
   std::span<const int64_t> feed(std::span<const int32_t> sequences,
                                 std::span<const int64_t> tokens,
                                 std::span<Sampler> samplers);
+  size_t getTokensInput() const { return tokensInput; }
+  int64_t getVocabulary() const { return outputs[0].shape[2]; }
 
 private:
-  enum Role : uint8_t { Token, One, Position, Zero, Fixed };
   struct Buffer {
     std::vector<int64_t> shape;
     std::vector<char> bytes;
@@ -61,15 +60,18 @@ private:
   };
 
   /// What follows the last token of the `row`-th sequence that was fed.
-  std::span<const float> getLogits(size_t row);
+  std::span<float> getLogits(size_t row);
 
   Decoder &decoder;
   const Entry &model;
-  std::vector<Role> roles;
-  std::vector<Buffer> inputs, outputs;
+  size_t tokensInput = model.inputs.size();
+  Buffer ids, controls;
+  std::vector<Buffer> outputs;
+  /// The inputs, and then the outputs.
   std::vector<mod_tensor> views;
   std::vector<float> widened;
-  std::vector<Draw> draws;
+  Chooser chooser;
+  std::vector<double> draws;
   std::vector<int64_t> chosen;
 };
 } // namespace
@@ -96,40 +98,25 @@ mod_tensor Feeder::Buffer::resizeOn(Decoder &decoder, const Tensor &port) {
           int32_t(shape.size()), shape.data(), MOD_DEVICE};
 }
 
-Feeder::Feeder(Decoder &decoder, std::span<const float> controls)
-    : decoder(decoder), model(decoder.getModel()) {
-  for (const Tensor &port : model.inputs) {
-    Buffer &input = inputs.emplace_back();
+Feeder::Feeder(Decoder &decoder, std::span<const float> given)
+    : decoder(decoder), model(decoder.getModel()),
+      views(model.inputs.size() + model.outputs.size()) {
+  for (size_t i = 0; i < model.inputs.size(); ++i) {
+    const Tensor &port = model.inputs[i];
     if (int64_t count = countControls(model, port)) {
-      roles.push_back(Fixed);
-      input.shape = {count / 2, 2};
-      auto *values = static_cast<float *>(input.resize(port).data);
-      for (int64_t i = 0; i < count; ++i)
-        values[i] = controls.empty() ? float(i % 2 == 0) : controls[i];
-      continue;
-    }
-    if (auto value = findDefault(decoder.getProgram(), port.name)) {
-      roles.push_back(Fixed);
-      input.shape.assign(value->shape, value->shape + value->rank);
-      input.resize(port);
-      std::copy_n(static_cast<const char *>(value->data), input.bytes.size(),
-                  input.bytes.begin());
-      continue;
-    }
-    auto mentions = [&](const char *word) {
-      return port.name.find(word) != std::string::npos;
-    };
-    Role role = mentions("mask")         ? One
-                : mentions("position")   ? Position
-                : mentions("token_type") ? Zero
-                                         : Token;
-    bool isIndex = port.dtype == MOD_I64 || port.dtype == MOD_I32;
-    if (port.shape.size() != 2 || port.dtype == MOD_F16 ||
-        port.dtype == MOD_BF16 || port.dtype == MOD_F64 ||
-        (role == Token && (!isIndex || std::ranges::count(roles, Token))))
+      controls.shape = {count / 2, 2};
+      views[i] = controls.resize(port);
+      for (int64_t j = 0; j < count; ++j)
+        static_cast<float *>(views[i].data)[j] =
+            given.empty() ? float(j % 2 == 0) : given[j];
+    } else if (port.role == "tokens" && port.shape.size() == 2 &&
+               (port.dtype == MOD_I64 || port.dtype == MOD_I32) &&
+               !decoder.isSource(i) && tokensInput == model.inputs.size()) {
+      tokensInput = i;
+    } else if (!decoder.canMake(i)) {
       fail(MOD_INVALID_ARGUMENT, "generating cannot supply the input '",
            port.name, "'; append to the sequences yourself");
-    roles.push_back(role);
+    }
   }
   for (const Tensor &port : model.outputs) {
     Buffer &output = outputs.emplace_back(Buffer{{0, 1}});
@@ -139,7 +126,7 @@ Feeder::Feeder(Decoder &decoder, std::span<const float> controls)
                                  : 0);
   }
   int64_t dtype = model.outputs[0].dtype;
-  if (!std::ranges::count(roles, Token) || outputs[0].shape.size() != 3 ||
+  if (tokensInput == model.inputs.size() || outputs[0].shape.size() != 3 ||
       !outputs[0].shape[2] ||
       (dtype != MOD_F32 && dtype != MOD_F16 && dtype != MOD_BF16))
     fail(MOD_INVALID_ARGUMENT,
@@ -151,45 +138,46 @@ Feeder::Feeder(Decoder &decoder, std::span<const float> controls)
 std::span<const int64_t> Feeder::feed(std::span<const int32_t> sequences,
                                       std::span<const int64_t> tokens,
                                       std::span<Sampler> samplers) {
-  int64_t batch = std::ssize(sequences), length = std::ssize(tokens) / batch;
-  views.clear();
-  for (size_t i = 0; i < roles.size(); ++i) {
-    int64_t dtype = model.inputs[i].dtype;
-    if (roles[i] != Fixed)
-      inputs[i].shape = {batch, length};
-    views.push_back(inputs[i].resize(model.inputs[i]));
-    for (int64_t t = 0; roles[i] != Fixed && t < batch * length; ++t) {
-      int64_t byRole[] = {tokens[t], 1,
-                          decoder.getLength(sequences[t / length]) + t % length,
-                          0};
-      storeNumber(&inputs[i].bytes[t * getElementBytes(dtype)], dtype,
-                  byRole[roles[i]]);
-    }
-  }
+  int64_t batch = std::ssize(sequences);
+  const Tensor &port = model.inputs[tokensInput];
+  ids.shape = {batch, std::ssize(tokens) / batch};
+  views[tokensInput] = ids.resize(port);
+  for (size_t t = 0; t < tokens.size(); ++t)
+    storeNumber(&ids.bytes[t * getElementBytes(port.dtype)], port.dtype,
+                tokens[t]);
   // A device that samples keeps the outputs to itself.
   bool isOnDevice = decoder.getProgram().decoding.samples;
+  mod_tensor *results = &views[model.inputs.size()];
   for (size_t i = 0; i < outputs.size(); ++i) {
     outputs[i].shape[0] = batch;
-    views.push_back(isOnDevice ? outputs[i].resizeOn(decoder, model.outputs[i])
-                               : outputs[i].resize(model.outputs[i]));
+    results[i] = isOnDevice ? outputs[i].resizeOn(decoder, model.outputs[i])
+                            : outputs[i].resize(model.outputs[i]);
   }
-  draws.resize(batch);
+
+  size_t width = 0;
+  for (int32_t sequence : sequences)
+    width = std::max(width, samplers[sequence].countWords());
+  width = (width + drawGranule - 1) / drawGranule * drawGranule;
+  draws.resize(batch * width);
   chosen.resize(batch);
-  for (int64_t row = 0; isOnDevice && row < batch; ++row)
-    draws[row] = samplers[sequences[row]].draw();
-  decoder.append(sequences.data(), views.data(), views.data() + roles.size(),
-                 isOnDevice ? draws.data() : nullptr, chosen.data());
+  auto getDraw = [&](int64_t row) {
+    return std::span(draws).subspan(row * width, width);
+  };
+  for (int64_t row = 0; row < batch; ++row)
+    samplers[sequences[row]].draw(getDraw(row));
+  decoder.append(sequences.data(), views.data(), results,
+                 {draws.data(), int64_t(width), chosen.data()});
   for (int64_t row = 0; !isOnDevice && row < batch; ++row)
-    chosen[row] = samplers[sequences[row]].choose(getLogits(row));
+    chosen[row] = chooser.choose(getDraw(row), getLogits(row));
   return chosen;
 }
 
-std::span<const float> Feeder::getLogits(size_t row) {
+std::span<float> Feeder::getLogits(size_t row) {
   size_t count = outputs[0].shape[2];
-  const void *data = outputs[0].bytes.data();
+  void *data = outputs[0].bytes.data();
   int64_t dtype = model.outputs[0].dtype;
   if (dtype == MOD_F32)
-    return {static_cast<const float *>(data) + row * count, count};
+    return {static_cast<float *>(data) + row * count, count};
   widened.clear();
   for (uint16_t bits :
        std::span(static_cast<const uint16_t *>(data) + row * count, count))
@@ -218,48 +206,70 @@ static void checkToken(int64_t token, int32_t sequence, int64_t length) {
          "; check the model's weights, or compile with a wider --precision");
 }
 
-void mod::runtime::generate(
-    Decoder &decoder, const std::vector<std::span<const int64_t>> &prompts,
-    const mod_sampling &sampling, std::span<const float> controls,
-    const std::function<bool(int32_t, int64_t)> &take) {
-  Feeder feeder(decoder, controls);
-  std::vector<Sampler> samplers;
-  for (std::span<const int64_t> prompt : prompts) {
-    if (prompt.empty() || !prompt.data())
-      fail(MOD_INVALID_ARGUMENT, "prompt ", samplers.size(), " is empty");
-    checkRoom(decoder.getProgram(), samplers.size(), prompt.size(),
-              sampling.max_new_tokens);
-    samplers.emplace_back(sampling, sampling.seed + samplers.size());
-  }
+static std::vector<Sampler> makeSamplers(const Program &program,
+                                         const Request &request,
+                                         int64_t vocabulary) {
+  const mod_sampling &sampling = request.sampling;
   if (sampling.max_new_tokens < 0)
     fail(MOD_INVALID_ARGUMENT, "expected max_new_tokens of 0 or more, got ",
          sampling.max_new_tokens);
-  decoder.reset();
+  std::vector<Sampler> samplers;
+  for (std::span<const int64_t> prompt : request.prompts) {
+    if (prompt.empty() || !prompt.data())
+      fail(MOD_INVALID_ARGUMENT, "prompt ", samplers.size(), " is empty");
+    checkRoom(program, samplers.size(), prompt.size(), sampling.max_new_tokens);
+    samplers.emplace_back(sampling, request.filters,
+                          sampling.seed + samplers.size(), vocabulary);
+    for (int64_t token : prompt)
+      samplers.back().note(token);
+  }
+  return samplers;
+}
+
+void mod::runtime::generate(Decoder &decoder, const Request &request,
+                            const std::function<bool(int32_t, int64_t)> &take) {
+  const mod_sampling &sampling = request.sampling;
+  Feeder feeder(decoder, request.controls);
+  std::vector<Sampler> samplers =
+      makeSamplers(decoder.getProgram(), request, feeder.getVocabulary());
+  if (request.resets)
+    decoder.reset();
   if (sampling.max_new_tokens == 0)
     return;
 
-  // The sequences that go on, and the token that each is fed next.
-  std::vector<int32_t> live;
-  std::vector<int64_t> next;
+  // The sequences to feed, and their tokens; and the same for the step after.
+  std::vector<int32_t> fed, live;
+  std::vector<int64_t> tokens, next;
   std::span stops(sampling.stop_tokens, sampling.stop_count);
-  auto choose = [&](int32_t sequence, int64_t token) {
-    checkToken(token, sequence, decoder.getLength(sequence));
-    if (take(sequence, token) && !std::ranges::count(stops, token)) {
-      live.push_back(sequence);
-      next.push_back(token);
+  auto feed = [&] {
+    std::span<const int64_t> chosen = feeder.feed(fed, tokens, samplers);
+    for (size_t row = 0; row < fed.size(); ++row) {
+      checkToken(chosen[row], fed[row], decoder.getLength(fed[row]));
+      samplers[fed[row]].note(chosen[row]);
+      if (take(fed[row], chosen[row]) &&
+          !std::ranges::count(stops, chosen[row])) {
+        live.push_back(fed[row]);
+        next.push_back(chosen[row]);
+      }
     }
+    fed.clear();
+    tokens.clear();
   };
-  for (int32_t sequence = 0; sequence < std::ssize(prompts); ++sequence)
-    choose(sequence,
-           feeder.feed({&sequence, 1}, prompts[sequence], samplers)[0]);
-  std::vector<int32_t> fed;
-  for (int64_t made = 1; made < sampling.max_new_tokens && !live.empty();
+  for (int32_t sequence = 0; sequence < std::ssize(samplers); ++sequence) {
+    // The last token is fed even if it is there, as its logits are needed.
+    std::span<const int64_t> prompt = request.prompts[sequence];
+    prompt = prompt.subspan(decoder.keepShared(
+        sequence, feeder.getTokensInput(), prompt.first(prompt.size() - 1)));
+    if (!fed.empty() && (prompt.size() != tokens.size() / fed.size() ||
+                         tokens.size() + prompt.size() > mostGroupedTokens))
+      feed();
+    fed.push_back(sequence);
+    tokens.insert(tokens.end(), prompt.begin(), prompt.end());
+  }
+  for (int64_t made = 0; made < sampling.max_new_tokens && !fed.empty();
        ++made) {
-    std::span<const int64_t> tokens = feeder.feed(live, next, samplers);
+    feed();
     fed.swap(live);
-    live.clear();
-    next.clear();
-    for (size_t row = 0; row < fed.size(); ++row)
-      choose(fed[row], tokens[row]);
+    tokens.swap(next);
   }
 }

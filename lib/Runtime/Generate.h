@@ -12,11 +12,18 @@ namespace mod::runtime {
 /// The elements of `port` if it is the model's controls, and else 0.
 int64_t countControls(const Entry &model, const Tensor &port);
 
-/// As mod_session_generate. `controls` may be empty. `take` returns whether its
+struct Request {
+  std::vector<std::span<const int64_t>> prompts;
+  mod_sampling sampling;
+  mod_filters filters;
+  /// It may be empty.
+  std::span<const float> controls;
+  bool resets;
+};
+
+/// As mod_session_generate and mod_session_continue. `take` returns whether its
 /// sequence goes on.
-void generate(Decoder &decoder,
-              const std::vector<std::span<const int64_t>> &prompts,
-              const mod_sampling &sampling, std::span<const float> controls,
+void generate(Decoder &decoder, const Request &request,
               const std::function<bool(int32_t, int64_t)> &take);
 
 } // namespace mod::runtime

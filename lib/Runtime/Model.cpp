@@ -2,6 +2,8 @@
 
 #include "Model.h"
 
+#include <algorithm>
+
 using namespace mod::runtime;
 
 Model::Model(const Library &library, const std::string &weightsPath)
@@ -17,6 +19,14 @@ Model::Model(const Library &library, const std::string &weightsPath)
     entries.push_back({entry.name.c_str(), describe(entry, entry.inputs),
                        describe(entry, entry.outputs), entry.inputs.size(),
                        entry.outputs.size()});
+  for (const Tensor &input : program.entries[0].inputs) {
+    std::vector<const char *> &axes = axisLists.emplace_back();
+    for (const NamedSize &dim : input.shape)
+      axes.push_back(dim.text.c_str());
+    auto isSource = int32_t(
+        std::ranges::count(program.decoding.sources, std::ssize(inputInfos)));
+    inputInfos.push_back({input.role.c_str(), isSource, axes.data()});
+  }
   device = program.images.empty() ? openCpu(*this) : openGpu(*this);
 }
 

@@ -69,6 +69,7 @@ public:
   std::string weightsPath;
   Pages weights;
   std::vector<mod_entry> entries;
+  std::vector<mod_input_info> inputInfos;
   std::unique_ptr<Device> device;
 
 private:
@@ -78,6 +79,7 @@ private:
 
   std::list<std::vector<int64_t>> shapes;
   std::list<std::vector<mod_port>> portLists;
+  std::list<std::vector<const char *>> axisLists;
 };
 
 /// The value of an input that a caller may leave out.
@@ -89,6 +91,11 @@ inline size_t getElementBytes(int64_t dtype) {
   constexpr uint8_t sizes[] = {0, 4, 1, 1, 0, 2, 4, 8, 0,
                                1, 2, 8, 0, 0, 0, 0, 2};
   return sizes[dtype];
+}
+
+/// Where `storage` is, as `nn.append` counts it.
+inline int64_t getCacheBase(const Storage &storage, int64_t dtype) {
+  return int64_t(storage.getAddress() / (cacheUnit * getElementBytes(dtype)));
 }
 
 /// These throw if this machine cannot run the model.

@@ -6,11 +6,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 using namespace mod::runtime;
 
-Sampler::Sampler(const mod_sampling &options, uint64_t seed)
-    : options(options), engine(seed) {
+using Candidate = Chooser::Candidate;
+
+static_assert(sizeof(Draw) == Draw::words * sizeof(double));
+
+Sampler::Sampler(const mod_sampling &options, const mod_filters &filters,
+                 uint64_t seed, int64_t vocabulary)
+    : options(options), filters(filters), vocabulary(vocabulary), engine(seed) {
   if (!(options.temperature >= 0) || std::isinf(options.temperature))
     fail(MOD_INVALID_ARGUMENT, "expected a temperature of 0 or more, got ",
          options.temperature);
@@ -20,17 +26,52 @@ Sampler::Sampler(const mod_sampling &options, uint64_t seed)
   if (!(0 <= options.top_p && options.top_p <= 1))
     fail(MOD_INVALID_ARGUMENT, "expected a top_p from 0 to 1, got ",
          options.top_p);
+  if (!(0 <= filters.min_p && filters.min_p <= 1))
+    fail(MOD_INVALID_ARGUMENT, "expected a min_p from 0 to 1, got ",
+         filters.min_p);
+  if (!(filters.repetition_penalty >= 0) ||
+      std::isinf(filters.repetition_penalty))
+    fail(MOD_INVALID_ARGUMENT, "expected a repetition_penalty above 0, got ",
+         filters.repetition_penalty);
 }
 
-namespace {
-struct Candidate {
-  float weight;
-  int32_t token;
-  bool operator<(const Candidate &other) const {
-    return weight != other.weight ? weight > other.weight : token < other.token;
-  }
-};
-} // namespace
+void Sampler::note(int64_t token) {
+  float penalty = filters.repetition_penalty;
+  if (penalty == 0 || penalty == 1 || token < 0 || token >= vocabulary)
+    return;
+  auto place = std::ranges::lower_bound(seen, token);
+  if (place == seen.end() || *place != token)
+    seen.insert(place, token);
+}
+
+size_t Sampler::countWords() const {
+  return Draw::words + seen.size() + filters.suppress_count +
+         filters.begin_suppress_count;
+}
+
+void Sampler::draw(std::span<double> row) {
+  auto suppressed = std::ranges::copy(seen, row.begin() + Draw::words).out,
+       end = suppressed;
+  auto suppress = [&](const int64_t *tokens, size_t count) {
+    end = std::copy_if(tokens, tokens + count, end, [&](int64_t token) {
+      return 0 <= token && token < vocabulary;
+    });
+  };
+  suppress(filters.suppress_tokens, filters.suppress_count);
+  if (std::exchange(isFirst, false))
+    suppress(filters.begin_suppress_tokens, filters.begin_suppress_count);
+  // The standard's distributions differ from one library to the next.
+  Draw draw{.width = double(row.size()),
+            .temperature = options.temperature,
+            .topK = double(options.top_k),
+            .topP = options.top_p,
+            .minP = filters.min_p,
+            .number = double(engine() >> 11) * 0x1p-53,
+            .penalty = filters.repetition_penalty,
+            .penalizedCount = double(seen.size()),
+            .suppressedCount = double(end - suppressed)};
+  std::memcpy(row.data(), &draw, sizeof draw);
+}
 
 static double sumWeights(std::span<const Candidate> candidates) {
   double sum = 0;
@@ -59,14 +100,17 @@ static void keepNucleus(std::vector<Candidate> &candidates, double share) {
   candidates.resize(findReaching(candidates, share * total) + 1);
 }
 
-Draw Sampler::draw() {
-  // The standard's distributions differ from one library to the next.
-  return {options.temperature, double(options.top_k), options.top_p,
-          double(engine() >> 11) * 0x1p-53};
-}
+int64_t Chooser::choose(std::span<const double> row, std::span<float> logits) {
+  Draw draw{};
+  std::memcpy(&draw, row.data(), sizeof draw);
+  auto penalized = row.subspan(Draw::words, size_t(draw.penalizedCount));
+  for (double token : penalized) {
+    float &logit = logits[size_t(token)], penalty = float(draw.penalty);
+    logit = logit < 0 ? logit * penalty : logit / penalty;
+  }
+  for (double token : std::span(penalized.end(), size_t(draw.suppressedCount)))
+    logits[size_t(token)] = -INFINITY;
 
-int64_t Sampler::choose(std::span<const float> logits) {
-  double number = draw().number;
   if (std::ranges::count_if(logits, [](float x) { return std::isnan(x); }))
     return Draw::undefined;
   int64_t best = Draw::impossible;
@@ -77,23 +121,26 @@ int64_t Sampler::choose(std::span<const float> logits) {
       largest = logits[token];
     }
   }
-  if (options.temperature == 0 || std::isinf(largest))
+  if (draw.temperature == 0 || std::isinf(largest))
     return best;
 
-  std::vector<Candidate> candidates;
+  candidates.clear();
   candidates.reserve(logits.size());
   for (int32_t token = 0; token < std::ssize(logits); ++token)
     if (float weight =
-            std::exp((logits[token] - largest) / options.temperature);
+            std::exp((logits[token] - largest) / float(draw.temperature));
         weight > 0)
       candidates.push_back({weight, token});
-  if (options.top_k && options.top_k < std::ssize(candidates)) {
-    std::partial_sort(candidates.begin(), candidates.begin() + options.top_k,
+  if (auto k = int64_t(draw.topK); k && k < std::ssize(candidates)) {
+    std::partial_sort(candidates.begin(), candidates.begin() + k,
                       candidates.end());
-    candidates.resize(options.top_k);
+    candidates.resize(k);
   }
-  if (0 < options.top_p && options.top_p < 1)
-    keepNucleus(candidates, options.top_p);
-  return candidates[findReaching(candidates, number * sumWeights(candidates))]
+  if (0 < draw.topP && draw.topP < 1)
+    keepNucleus(candidates, draw.topP);
+  std::erase_if(candidates,
+                [&](const Candidate &c) { return c.weight < draw.minP; });
+  return candidates[findReaching(candidates,
+                                 draw.number * sumWeights(candidates))]
       .token;
 }

@@ -12,21 +12,49 @@
 
 namespace mod::runtime {
 
-/// The choices of one sequence.
+/// The draws of one sequence.
 class Sampler {
 public:
   /// Throws if an option is out of range.
-  Sampler(const mod_sampling &options, uint64_t seed);
+  Sampler(const mod_sampling &options, const mod_filters &filters,
+          uint64_t seed, int64_t vocabulary);
 
-  /// Of equal logits, the lowest token ranks first. The result may also be
-  /// `Draw::undefined` or `Draw::impossible`.
-  int64_t choose(std::span<const float> logits);
-  /// What a device needs to make the next choice instead.
-  Draw draw();
+  /// Has the repetition penalty apply to `token`.
+  void note(int64_t token);
+  /// At least the doubles that the next draw takes.
+  size_t countWords() const;
+  /// Writes a Draw and its tokens.
+  void draw(std::span<double> row);
 
 private:
   const mod_sampling &options;
+  const mod_filters &filters;
+  int64_t vocabulary;
   std::mt19937_64 engine;
+  /// In order, and each once.
+  std::vector<int64_t> seen;
+  bool isFirst = true;
+};
+
+/// Makes draws on the host, as `kernel.sample` does on a GPU.
+class Chooser {
+public:
+  /// Of equal logits, the lowest token ranks first. The result may also be
+  /// `Draw::undefined` or `Draw::impossible`.
+  int64_t choose(std::span<const double> row, std::span<float> logits);
+
+  struct Candidate {
+    float weight;
+    int32_t token;
+    bool operator<(const Candidate &other) const {
+      return weight != other.weight ? weight > other.weight
+                                    : token < other.token;
+    }
+  };
+
+private:
+  /// A member, so that a step allocates nothing.
+  std::vector<Candidate> candidates;
 };
 
 } // namespace mod::runtime

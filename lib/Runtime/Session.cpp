@@ -150,7 +150,7 @@ void mod::runtime::checkData(const char *role, const Tensor &expected,
 
 void Session::run(const mod_tensor *inputs, const mod_tensor *outputs) {
   bind(inputs);
-  if (!outputs)
+  if (!outputs && !entry->outputs.empty())
     fail(MOD_INVALID_ARGUMENT, "the outputs are null");
   for (size_t i = 0; i < entry->inputs.size(); ++i)
     checkData("input", entry->inputs[i], inputs[i]);
@@ -166,16 +166,28 @@ void Session::run(const mod_tensor *inputs, const mod_tensor *outputs) {
                              profile}));
 }
 
+namespace {
+/// Stands another entry in for the one that the caller chose.
+struct Substitution {
+  Substitution(const Entry *&chosen, const Entry &other)
+      : chosen(chosen), own(std::exchange(chosen, &other)) {}
+  Substitution(const Substitution &) = delete;
+  ~Substitution() { chosen = own; }
+  const Entry *&chosen, *own;
+};
+} // namespace
+
 void Session::run(const Entry &other, const mod_tensor *inputs,
                   const mod_tensor *outputs) {
-  const Entry *own = std::exchange(chosen, &other);
-  try {
-    run(inputs, outputs);
-  } catch (...) {
-    chosen = own;
-    throw;
-  }
-  chosen = own;
+  Substitution substitution(chosen, other);
+  run(inputs, outputs);
+}
+
+std::span<const int64_t> Session::findSizes(const Entry &other,
+                                            const mod_tensor *inputs) {
+  Substitution substitution(chosen, other);
+  bind(inputs);
+  return sizes;
 }
 
 void Session::tune(const mod_tensor *inputs, const mod_tensor *outputs) {

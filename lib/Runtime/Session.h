@@ -24,6 +24,9 @@ public:
   /// Runs `other` in place of the entry that the caller chose.
   void run(const Entry &other, const mod_tensor *inputs,
            const mod_tensor *outputs);
+  /// The sizes of such a run. They last until the next call.
+  std::span<const int64_t> findSizes(const Entry &other,
+                                     const mod_tensor *inputs);
   void tune(const mod_tensor *inputs, const mod_tensor *outputs);
   void synchronize() { checkStatus(executor->synchronize()); }
   void setProfiling(bool enabled);

@@ -5,6 +5,7 @@ from ._description import describe
 from ._device import DeviceArray
 from ._fit import FitResult, fit
 from ._model import Model, compile, load
+from ._ports import Port
 from ._session import Launch
 from ._tools import CompilerWarning, Error, add_experts, convert
 
@@ -16,6 +17,7 @@ __all__ = [
     "FitResult",
     "Launch",
     "Model",
+    "Port",
     "add_experts",
     "compare",
     "compile",

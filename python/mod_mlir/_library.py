@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _dlpack
 from ._controls import CONTROLS, Control, make_controls
-from ._defaults import SessionWithDefaults
 from ._device import DeviceArray, Pool
+from ._ports import SessionWithPorts, make_inputs
 from ._session import DTYPE_NAMES, Launch, Port, Tensor, as_array
 from ._tools import Error
 
@@ -33,8 +33,10 @@ def _as_contiguous(value: Input) -> Array:
     return DeviceArray(view, gpu) if kind == _dlpack.CUDA else np.asarray(view.as_numpy(), order="C")
 
 
-def _view(arrays: Sequence[Array], ports: Sequence[Port]) -> ctypes.Array[Tensor]:
-    def describe(array: Array, port: Port) -> Tensor:
+def _view(arrays: Sequence[Array | None], ports: Sequence[Port]) -> ctypes.Array[Tensor]:
+    def describe(array: Array | None, port: Port) -> Tensor:
+        if array is None:
+            return Tensor()
         if isinstance(array, DeviceArray):
             return port.describe(array.address, array.shape, on_device=True)
         return port.describe(array.ctypes.data, array.shape)
@@ -42,7 +44,7 @@ def _view(arrays: Sequence[Array], ports: Sequence[Port]) -> ctypes.Array[Tensor
     return as_array([describe(array, port) for array, port in zip(arrays, ports, strict=True)])
 
 
-class Runner(SessionWithDefaults):
+class Runner(SessionWithPorts):
     """Runs whole sequences."""
 
     _is_busy = False
@@ -53,7 +55,8 @@ class Runner(SessionWithDefaults):
     def __call__(self, /, **inputs: Input) -> dict[str, Any]:
         """Runs the model, without holding the GIL, and returns its outputs by name.
 
-        They are NumPy arrays, or DeviceArrays if an input is on a GPU.
+        They are NumPy arrays, or DeviceArrays if an input is on a GPU. A mask, positions and token types may be
+        left out.
         """
         with self._hold():
             return self._run(inputs)
@@ -116,16 +119,21 @@ class Runner(SessionWithDefaults):
             finally:
                 self._is_busy = False
 
-    def _read_inputs(self, given: Mapping[str, Input]) -> list[Any]:
+    def _read_inputs(self, given: Mapping[str, Input], decodes: bool = False) -> list[Any]:
+        """Decoding makes its own, so there an input that is left out is None."""
         names = [port.name for port in self._inputs]
         if CONTROLS in names and CONTROLS not in given:
             if self._controls is None:
                 self._controls = make_controls(self._get_controls_port(), 1, 0)
             given = {**given, CONTROLS: self._controls}
         given = {**self._defaults, **given}
-        if set(given) != set(names):
+        arrays = {port.name: self._read_input(port, given[port.name]) for port in self._inputs if port.name in given}
+        is_known = len(arrays) == len(given)
+        if is_known and len(arrays) < len(names) and not decodes:
+            arrays |= make_inputs(self.inputs, arrays)
+        if not is_known or not all(name in arrays or (decodes and self.inputs[name].role) for name in names):
             raise Error(f"expected the inputs {names}, got {list(given)}")
-        return [self._read_input(port, given[port.name]) for port in self._inputs]
+        return [arrays.get(name) for name in names]
 
     def _read_input(self, port: Port, value: Input) -> Array:
         try:

@@ -39,11 +39,27 @@ class _Sampling(ctypes.Structure):
     )
 
 
+class _Filters(ctypes.Structure):
+    _fields_ = (
+        ("repetition_penalty", c_float),
+        ("min_p", c_float),
+        ("suppress_tokens", POINTER(c_int64)),
+        ("begin_suppress_tokens", POINTER(c_int64)),
+        ("suppress_count", c_size_t),
+        ("begin_suppress_count", c_size_t),
+    )
+
+
 def _fit(kind: Any, name: str, value: int) -> Any:
     """ctypes would wrap it around."""
     if kind(value).value != value:
         raise Error(f"{name} {value} is out of range")
     return kind(value)
+
+
+def _list_tokens(name: str, tokens: Iterable[int]) -> ctypes.Array[c_int64]:
+    fitted = [_fit(c_int64, name, token) for token in tokens]
+    return (c_int64 * len(fitted))(*fitted)
 
 
 def _read_tokens(value: Any, rank: int) -> Tokens:
@@ -87,12 +103,21 @@ class Model(Runner):
         seed: int | None = None,
         stop_tokens: Iterable[int] = (),
         on_token: OnToken | None = None,
+        min_p: float = 0,
+        repetition_penalty: float = 1,
+        suppress_tokens: Iterable[int] = (),
+        begin_suppress_tokens: Iterable[int] = (),
+        source: Mapping[str, Any] | None = None,
+        reuse: bool = False,
     ) -> Any:
-        """Forgets every sequence, and returns each of the unpadded prompts with its continuation.
+        """Returns each of the unpadded prompts with its continuation.
 
         A list of prompts gives a list. A matrix gives a matrix, in which a row that ends early repeats its last token.
         A temperature of 0 is greedy, and a `top_k` or `top_p` of 0 is off. `on_token(sequence, token)` gets each token
         as it is chosen, and ends that sequence by returning True.
+
+        `source` has the inputs that cross-attention reads, each with a row for each prompt. Every sequence is forgotten
+        first, unless `reuse` has it keep its source and the tokens with which its prompt begins.
         """
         if isinstance(prompts, Sequence):
             rows = [_read_tokens(prompt, 1) for prompt in prompts]
@@ -100,24 +125,51 @@ class Model(Runner):
             rows = list(_read_tokens(prompts, 2))
         if not rows:
             raise Error("expected at least one prompt")
-        stops = [_fit(c_int64, "stop token", token) for token in stop_tokens]
+        stops = _list_tokens("stop token", stop_tokens)
         sampling = _Sampling(
             _fit(c_int64, "max_new_tokens", max_new_tokens),
             temperature,
             _fit(c_int32, "top_k", top_k),
             top_p,
             secrets.randbits(63) if seed is None else _fit(c_uint64, "seed", seed),
-            (c_int64 * len(stops))(*stops),
+            stops,
             len(stops),
         )
-        made = self._continue(rows, sampling, on_token)
+        if not repetition_penalty > 0:
+            raise Error(f"expected a repetition_penalty above 0, got {repetition_penalty}")
+        never, not_first = (_list_tokens("suppressed token", each) for each in (suppress_tokens, begin_suppress_tokens))
+        filters = _Filters(repetition_penalty, min_p, never, not_first, len(never), len(not_first))
+        with self._hold():
+            if not (source or reuse or min_p or repetition_penalty != 1 or len(never) or len(not_first)):
+                made = self._sample(self._api.mod_session_generate, rows, on_token, sampling)
+            else:
+                self._prepare(len(rows), source or {}, reuse)
+                made = self._sample(self._api.mod_session_continue, rows, on_token, sampling, filters)
         joined = [np.concatenate([row, np.array(new, np.int64)]) for row, new in zip(rows, made, strict=True)]
         if isinstance(prompts, Sequence):
             return joined
         longest = max(map(len, joined))
         return np.stack([np.pad(row, (0, longest - len(row)), "edge") for row in joined])
 
-    def _continue(self, rows: list[Tokens], sampling: _Sampling, on_token: OnToken | None) -> list[list[int]]:
+    def _prepare(self, count: int, source: Mapping[str, Any], reuse: bool) -> None:
+        if not hasattr(self._api, "mod_session_continue"):
+            raise Error("the library is too old for these options of generate; compile it again")
+        names = [name for name, port in self.inputs.items() if port.is_source]
+        for name, rows in source.items():
+            if name not in names:
+                raise Error(f"expected a source of the inputs {names}, got '{name}'")
+            if len(rows) != count:
+                raise Error(f"source '{name}': expected a row for each of {count} prompts, got {len(rows)}")
+        if not reuse:
+            self._api.mod_session_reset(self._session)
+        for i in range(count if source else 0):
+            own = {name: rows[i] if hasattr(rows[i], "shape") else np.asarray(rows[i]) for name, rows in source.items()}
+            arrays = self._read_inputs({name: row[None] for name, row in own.items()}, decodes=True)
+            self._check(self._api.mod_session_set_source(self._session, i, _view(arrays, self._inputs)))
+
+    def _sample(
+        self, function: Any, rows: list[Tokens], on_token: OnToken | None, *options: ctypes.Structure
+    ) -> list[list[int]]:
         made: list[list[int]] = [[] for _ in rows]
         errors: list[BaseException] = []
 
@@ -131,9 +183,8 @@ class Model(Runner):
 
         count, handler = len(rows), _Handler(take)
         prompts = (c_void_p * count)(*(row.ctypes.data for row in rows)), (c_size_t * count)(*map(len, rows))
-        with self._hold(), _deferring(errors):
-            function = self._api.mod_session_generate
-            self._check(function(self._session, *prompts, c_size_t(count), byref(sampling), handler, None))
+        with _deferring(errors):
+            self._check(function(self._session, *prompts, c_size_t(count), *map(byref, options), handler, None))
         return made
 
     def append(
@@ -141,7 +192,8 @@ class Model(Runner):
     ) -> dict[str, NDArray[Any]]:
         """Feeds each row of the inputs to one of `sequences`, by default 0, 1 and so on.
 
-        Returns the outputs for the `last` new tokens, by default all of them. Only those are computed.
+        Returns the outputs for the `last` new tokens, by default all of them. Only those are computed. A mask,
+        positions and token types may be left out, and so may a source that the sequences have.
         """
         with self._hold():
             return self._append(sequences, last, inputs)
@@ -153,8 +205,12 @@ class Model(Runner):
             return self._read_profile()
 
     def _append(self, sequences: Sequence[int] | None, last: int | None, inputs: dict[str, Input]) -> dict[str, Any]:
-        arrays = self._read_inputs(inputs)
-        shapes = [each.shape for each, port in zip(arrays, self._inputs, strict=True) if port.shape[1:2] == (-1,)]
+        arrays = self._read_inputs(inputs, decodes=True)
+        shapes = [
+            array.shape
+            for array, port in zip(arrays, self.inputs.values(), strict=True)
+            if array is not None and port.shape[1:2] == (-1,) and not port.is_source
+        ]
         # The library names an input of the wrong rank.
         batch, length = (*(shapes[0] if shapes else ()), 1, 1)[:2]
         if sequences is not None and len(sequences) != batch:

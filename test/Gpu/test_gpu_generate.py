@@ -45,6 +45,10 @@ def paths(tmp_path_factory):
         {"temperature": 2, "top_p": 0.8},
         {"temperature": 3, "top_k": 301, "top_p": 0.6},
         {"temperature": 1e-3, "top_k": 1000},
+        {"temperature": 3, "min_p": 0.3},
+        {"temperature": 3, "top_p": 0.9, "min_p": 0.4},
+        {"repetition_penalty": 0.2, "begin_suppress_tokens": range(0, 1100, 2)},
+        {"temperature": 1, "repetition_penalty": 9, "suppress_tokens": range(POISONED, 1100)},
     ],
     ids=str,
 )

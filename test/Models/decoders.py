@@ -10,6 +10,7 @@ from transformer import Graph
 
 LAYERS, HEADS, SIZE, VOCABULARY, POSITIONS = 2, 2, 16, 101, 64
 WIDTH = HEADS * SIZE
+SOURCE_KINDS = "masked", "pooled", "whole"
 CACHE = [f"{layer}.{part}" for layer in range(LAYERS) for part in ("key", "value")]
 
 
@@ -18,6 +19,9 @@ class Decoder:
 
     `step` takes one token, and so needs no causal mask. With `routers`, by layer, a `plain` decoder computes
     everything and keeps what `select=threshold keep-first=2 gate=one router=linear` selects.
+
+    `cross` adds cross-attention to `encoded`. It may be `masked`, or also `pooled`, which adds the source's mean to
+    every token, or `whole`, where the file begins with an encoder's block.
     """
 
     def __init__(self, form, cross=False, routers=None, hides_keys=False):
@@ -33,6 +37,14 @@ class Decoder:
             first = g.Squeeze(g.Shape("past.0.key", start=2, end=3)) if self.takes_cache else 0
             queries = g.Add(g.Range(0, g.Squeeze(g.Shape("input_ids", start=1)), 1), first)
             self.visible = g.And(self.visible, g.LessOrEqual(g.Range(0, self.total, 1), g.Unsqueeze(queries, [1])))
+        self.source, self.shown = "encoded", None
+        if cross in SOURCE_KINDS:
+            self.shown = g.Unsqueeze(g.Cast("source_mask", to=TensorProto.BOOL), [1, 2])
+        if cross == "pooled":
+            x = g.Add(x, g.ReduceMean("encoded", [1]))
+        if cross == "whole":
+            q, k, v = (self.split(self.linear(self.norm("encoded", "encoder"), f"encoder.{part}")) for part in "qkv")
+            self.source = g.Add("encoded", self.linear(self.attend(q, k, v, self.shown), "encoder.o"))
         for layer in range(LAYERS):
             if layer not in (routers or {}):
                 x = self.block(x, layer, self.visible)
@@ -95,8 +107,8 @@ class Decoder:
         x = g.Add(x, self.linear(self.attend_to_self(self.norm(x, f"{layer}.a"), layer, visible), f"{layer}.o"))
         if self.cross:
             q = self.split(self.linear(self.norm(x, f"{layer}.b"), f"{layer}.cross.q"))
-            k, v = (self.split(self.linear("encoded", f"{layer}.cross.{part}")) for part in "kv")
-            x = g.Add(x, self.linear(self.attend(q, k, v), f"{layer}.cross.o"))
+            k, v = (self.split(self.linear(self.source, f"{layer}.cross.{part}")) for part in "kv")
+            x = g.Add(x, self.linear(self.attend(q, k, v, self.shown), f"{layer}.cross.o"))
         return g.Add(x, self.linear(g.Tanh(self.linear(self.norm(x, f"{layer}.c"), f"{layer}.up")), f"{layer}.down"))
 
     def build(self):
@@ -109,6 +121,8 @@ class Decoder:
             inputs.append(declare("position_ids", TensorProto.INT64, ["batch", "sequence"]))
         if self.cross:
             inputs.append(declare("encoded", TensorProto.FLOAT, ["batch", "source", WIDTH]))
+        if self.cross in SOURCE_KINDS:  # First, as in Optimum's T5.
+            inputs.insert(0, declare("source_mask", TensorProto.INT64, ["batch", "source"]))
         if self.takes_cache:
             inputs += [declare(f"past.{name}", TensorProto.FLOAT, ["batch", HEADS, "past", SIZE]) for name in CACHE]
         results = {"logits": self.logits}

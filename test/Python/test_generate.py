@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mod_mlir
-from harness import assert_close, rewrite, run_onnxruntime
+from harness import assert_close, count_work, rewrite, run_onnxruntime
 from transformer import Config, write
 
 # The output is as wide as the vocabulary, so it serves as logits.
@@ -80,19 +80,59 @@ def test_seeds(model):
     assert sample(PROMPTS, None) != sample(PROMPTS, None)
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0), (5, 0), (0, 0.5), (12, 0.7)])
-def test_draws_follow_the_logits(model, top_k, top_p):
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(0, 0, 0), (5, 0, 0), (0, 0.5, 0), (12, 0.7, 0), (0, 0, 0.2), (0, 0.9, 0.1)]
+)
+def test_draws_follow_the_logits(model, top_k, top_p, min_p):
     count, temperature = 2000, 0.8
     weights = np.exp(model(**make_feed([7]))["output"][0, 0].astype("f8") / temperature)
     order = np.argsort(-weights)[: top_k or None]
     if top_p:
         order = order[: np.searchsorted(weights[order].cumsum() / weights[order].sum(), top_p) + 1]
+    order = order[weights[order] >= min_p * weights.max()]
     expected = np.zeros(CONFIG.vocabulary)
     expected[order] = count * weights[order] / weights[order].sum()
-    drawn = model.generate(np.full((count, 1), 7), 1, temperature=temperature, top_k=top_k, top_p=top_p, seed=0)
+    options = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    drawn = model.generate(np.full((count, 1), 7), 1, temperature=temperature, seed=0, **options)
     counts = np.bincount(drawn[:, 1], minlength=CONFIG.vocabulary)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
+
+
+@pytest.mark.parametrize("penalty", [1, 1.7, 0.6])
+def test_penalties_and_suppressed_tokens(model, penalty):
+    plain = as_lists(model.generate(PROMPTS, 2))
+    never, not_first = [plain[0][-1], 1000], [row[-2] for row in plain]
+    options = {"repetition_penalty": penalty, "suppress_tokens": never, "begin_suppress_tokens": not_first}
+    for prompt, tokens in zip(PROMPTS, as_lists(model.generate(PROMPTS, 70, **options)), strict=True):
+        for t, logits in enumerate(model(input_ids=[tokens[:-1]])["output"][0, len(prompt) - 1 :], len(prompt)):
+            seen = logits[tokens[:t]]
+            logits[tokens[:t]] = np.where(seen < 0, seen * penalty, seen / penalty)
+            logits[never[:1] + (not_first if t == len(prompt) else [])] = -np.inf
+            assert tokens[t] == logits.argmax()
+
+
+def test_reuse_feeds_only_what_is_new(model):
+    def run(prompts, reuse):
+        model._api.mod_session_set_profiling(model._session, 1)
+        tokens = as_lists(model.generate(prompts, 1, reuse=reuse, repetition_penalty=1.5))
+        work = count_work(model._read_profile(), "matmul")
+        model._api.mod_session_set_profiling(model._session, 0)
+        return tokens, work
+
+    first = model.generate([list(range(40))], 9)[0].tolist()
+    for prompt in ([*first, 5, 6], [*first[:37], 9, 9, 9]):
+        (reused, little), (fresh, much) = run([prompt], True), run([prompt], False)
+        assert reused == fresh and 0 < little < much / 4
+    # Nothing shared, all of it shared, and a sequence that is new.
+    model.generate(PROMPTS[:2], 5)
+    prompts = [[8, 8], PROMPTS[1], PROMPTS[2]]
+    assert as_lists(model.generate(prompts, 9, reuse=True)) == as_lists(model.generate(prompts, 9))
+    # What was fed as padding is not what a prompt would feed.
+    model.reset()
+    model.append(input_ids=[[1, 2, 3, 4]], attention_mask=[[1, 0, 1, 1]])
+    model.generate([[1, 2, 3, 4]], 1, reuse=True)
+    assert_close(model.append(input_ids=[[5]])["output"], model(input_ids=[[1, 2, 3, 4, 5]])["output"][:, -1:])
 
 
 def test_append_rewind_and_reset(path, model):
@@ -125,6 +165,10 @@ def test_append_rewind_and_reset(path, model):
         (lambda model: model.generate([[1]], 1, temperature=-1), "temperature of 0 or more"),
         (lambda model: model.generate([[1]], 1, top_k=2**32), "top_k 4294967296 is out of range"),
         (lambda model: model.generate([[1]], 1, top_p=2), "top_p from 0 to 1"),
+        (lambda model: model.generate([[1]], 1, min_p=2), "min_p from 0 to 1"),
+        (lambda model: model.generate([[1]], 1, repetition_penalty=0), "repetition_penalty above 0"),
+        (lambda model: model.generate([[1]], 1, source={"x": [1]}), r"source of the inputs \[\], got 'x'"),
+        (lambda model: model.append(attention_mask=[[1]]), "'input_ids' cannot be left out"),
         (lambda model: model.generate([[1]], 2, on_token=lambda *_: model.reset()), "on_token cannot"),
         (lambda model: model.append(sequences=[0], **make_feed([1], [2])), "a sequence for each of 2 rows"),
         (lambda model: model.append(sequences=[1, 1], **make_feed([1], [2])), "listed twice"),

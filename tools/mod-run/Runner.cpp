@@ -160,9 +160,12 @@ void Runner::runInSteps(int64_t step) {
   for (int64_t start = 0; start < length; start += step) {
     int64_t count = std::min(step, length - start);
     std::vector<HostTensor> given = inputs, results;
-    for (auto [part, whole, port] :
-         llvm::zip(given, inputViews, getInputPorts())) {
-      if (whole.rank < 2 || port.shape[1] >= 0 || whole.shape[1] != length)
+    for (auto [i, part, whole, port] :
+         llvm::enumerate(given, inputViews, getInputPorts())) {
+      bool isSource = dlsym(library, "mod_model_input_info") &&
+                      API(mod_model_input_info)(model.get(), i)->is_source;
+      if (isSource || whole.rank < 2 || port.shape[1] >= 0 ||
+          whole.shape[1] != length)
         continue;
       part = allocateTokens(part, count);
       forSequences(whole, part, start, [](char *all, char *own, size_t bytes) {

@@ -43,7 +43,9 @@ struct Tensor {
   std::string name;
   int64_t dtype;
   std::vector<NamedSize> shape;
-  auto fields() { return std::tie(name, dtype, shape); }
+  /// What an input is for, as `--mod-describe` names it. It may be empty.
+  std::string role;
+  auto fields() { return std::tie(name, dtype, shape, role); }
 };
 
 struct Argument {
@@ -118,25 +120,41 @@ struct Decoding {
     int64_t window;
     auto fields() { return std::tie(width, router, window); }
   };
+  /// Cross-attention's, which the program's second entry fills.
+  struct SourceCache {
+    /// Its rows are a size of that entry.
+    SizeId rows;
+    int64_t width;
+    auto fields() { return std::tie(rows, width); }
+  };
   /// Empty if the library does not decode.
   std::vector<Cache> caches;
+  std::vector<SourceCache> sourceCaches;
+  /// The places of that entry's first inputs among the model's.
+  std::vector<int64_t> sources;
   std::vector<std::string> routers;
   int64_t mostTokens = 0;
   /// Whether each sequence must be given its own length, and no greater.
+  /// That goes for its source's too.
   bool readsLength = false;
   /// Whether they also take a Draw for each sequence, or none, and give tokens.
   bool samples = false;
   auto fields() {
-    return std::tie(caches, routers, mostTokens, readsLength, samples);
+    return std::tie(caches, sourceCaches, sources, routers, mostTokens,
+                    readsLength, samples);
   }
 };
 
-/// How to choose one token: the options of mod_sampling, and a number in [0,
-/// 1).
+/// How to choose one token. It begins a row of `width` doubles, and is followed
+/// by the tokens that are penalised, each once, and then those suppressed.
 struct Draw {
   /// What stands for the token if a logit is NaN, and if all are -inf.
   static constexpr int64_t undefined = -1, impossible = -2;
-  double temperature, topK, topP, number;
+  static constexpr int64_t words = 9;
+  double width, temperature, topK, topP, minP;
+  /// In [0, 1).
+  double number;
+  double penalty, penalizedCount, suppressedCount;
 };
 
 /// The value of an input that a caller may leave out.
@@ -223,7 +241,7 @@ struct GpuKernel {
 /// What mod_get_program returns. A process that links several libraries runs
 /// them all on the first one's runtime, so that checks the version of the rest.
 struct Library {
-  static constexpr int64_t currentVersion = 7;
+  static constexpr int64_t currentVersion = 8;
   int64_t version;
   /// A serialised Program.
   const char *program;

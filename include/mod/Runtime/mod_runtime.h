@@ -67,6 +67,17 @@ typedef struct mod_port {
   const int64_t *shape;
 } mod_port;
 
+/* What the compiler found out about an input. */
+typedef struct mod_input_info {
+  /* As mod-opt --mod-describe says: "tokens", "mask", "positions" and so on.
+   * It is empty in a library that trains. */
+  const char *role;
+  /* Whether decoding takes it once a sequence; see mod_session_set_source. */
+  int32_t is_source;
+  /* Each axis's size, such as "batch" or "512". Equal ones must agree. */
+  const char *const *axes;
+} mod_input_info;
+
 /* One function of a library. Most have one, named "run". */
 typedef struct mod_entry {
   const char *name;
@@ -114,6 +125,9 @@ MOD_API const mod_entry *mod_model_entries(const mod_model *model,
 MOD_API const mod_port *mod_model_inputs(const mod_model *model, size_t *count);
 MOD_API const mod_port *mod_model_outputs(const mod_model *model,
                                           size_t *count);
+/* For one of mod_model_inputs; null past the last. */
+MOD_API const mod_input_info *mod_model_input_info(const mod_model *model,
+                                                   size_t input);
 /* If the ONNX file gives the input of this name a default, points `value` at
  * it, to be passed as any other tensor, and returns 1. Otherwise returns 0. */
 MOD_API int32_t mod_model_default(const mod_model *model, const char *input,
@@ -161,13 +175,23 @@ MOD_API mod_status mod_session_tune(mod_session *session,
 /* Feeds each of `sequences` its next tokens; null means 0, 1, 2 and so on. The
  * inputs are the model's own, batch x new tokens x ..., in host memory. The
  * outputs are batch x wanted x ..., for that many of the last new tokens; only
- * those are computed. After a failure, the sequences are as they were. */
+ * those are computed. After a failure, the sequences are as they were.
+ *
+ * A mod_tensor of all zeros leaves an input out. A mask is then ones, positions
+ * count the real tokens, token types are 0, and the source stays what it was.
+ * A source that is given is computed again only if it has changed. */
 MOD_API mod_status mod_session_append(mod_session *session,
                                       const int32_t *sequences,
                                       const mod_tensor *inputs,
                                       const mod_tensor *outputs);
-/* Forgets all but the first `length` tokens of a sequence. Under a window of
- * keys, that is sure to work for the last 16 tokens that it was fed. */
+/* Computes cross-attention's keys and values for a sequence, and forgets its
+ * tokens, unless it has this source already. Of `inputs`, only those that are
+ * is_source are read, each as a batch of 1. A mask may be left out. */
+MOD_API mod_status mod_session_set_source(mod_session *session,
+                                          int32_t sequence,
+                                          const mod_tensor *inputs);
+/* Forgets all but the first `length` tokens of a sequence, and at 0 its source
+ * too. Under a window of keys, only the last 16 are sure to be forgettable. */
 MOD_API mod_status mod_session_rewind(mod_session *session, int32_t sequence,
                                       int64_t length);
 /* Forgets every sequence, and frees the caches. */
@@ -200,6 +224,19 @@ typedef struct mod_sampling {
   size_t stop_count;
 } mod_sampling;
 
+/* Further rules, as transformers defines them. All zeros is none. */
+typedef struct mod_filters {
+  /* Divides the positive logits, and multiplies the negative ones, of the
+   * tokens that the prompt or its continuation holds. */
+  float repetition_penalty;
+  /* After top-p, drops the tokens below this share of the likeliest's
+   * probability. */
+  float min_p;
+  /* Tokens that are never chosen, and that are not chosen first. */
+  const int64_t *suppress_tokens, *begin_suppress_tokens;
+  size_t suppress_count, begin_suppress_count;
+} mod_filters;
+
 /* Takes each token as it is chosen. Returns 0, or else ends that sequence. */
 typedef int32_t (*mod_token_handler)(void *context, int32_t sequence,
                                      int64_t token);
@@ -219,6 +256,14 @@ MOD_API mod_status mod_session_generate(mod_session *session,
                                         const mod_sampling *sampling,
                                         mod_token_handler handler,
                                         void *context);
+
+/* The same without the reset. Sequence i keeps its source, and those of its
+ * tokens with which prompt i begins, so that only the rest is fed. `filters`
+ * may be null. */
+MOD_API mod_status mod_session_continue(
+    mod_session *session, const int64_t *const *prompts, const size_t *lengths,
+    size_t count, const mod_sampling *sampling, const mod_filters *filters,
+    mod_token_handler handler, void *context);
 
 MOD_API void mod_session_set_profiling(mod_session *session, int32_t enabled);
 MOD_API const mod_launch_profile *

@@ -1,9 +1,10 @@
 //===- Sample.cpp - Choosing a token from its logits ----------------------===//
 //
-// A block takes a sequence, and follows the runtime's Sampler without sorting:
+// A block takes a sequence, and follows the runtime's Chooser without sorting:
 // top-k, top-p and the draw each ask where a running sum reaches some amount,
 // which histograms find. Masses are integers, so that no sum depends on the
-// order of atomics, and a seed always gives the same token.
+// order of atomics, and a seed always gives the same token. Penalties are
+// applied first, to the logits in place.
 //
 //===----------------------------------------------------------------------===//
 
@@ -22,6 +23,7 @@ using namespace mod::codegen::gpu;
 
 namespace arith = mlir::arith;
 namespace LLVM = mlir::LLVM;
+using runtime::Draw;
 
 /// More would leave each too few registers.
 static constexpr int64_t blockThreads = 512;
@@ -54,13 +56,21 @@ public:
 private:
   using Wanted = function_ref<Val(Val total)>;
 
+  /// The field of the Draw at this offset.
+  Val getOption(size_t offset) const {
+    return (options + offset / sizeof(double)).load();
+  }
+  Memory findLogit(Val token);
   Val getLogit(Val token);
+  void applyPenalties();
   Val getExponent(Val logit) const { return (logit - largest) * coldness; }
   Val getWeight(Val logit) const {
     return exp2(getExponent(logit) * std::numbers::log2e);
   }
   Val getMass(Val logit) const {
-    return (getWeight(logit) * unit).convert<arith::FPToSIOp>(e.getI64Type());
+    Val weight = getWeight(logit);
+    return (select(weight < leastWeight, 0, weight) * unit)
+        .convert<arith::FPToSIOp>(e.getI64Type());
   }
   /// Runs `body` on begin, begin + step, ... below `end`, and on a few more
   /// whose logits are -inf.
@@ -70,13 +80,15 @@ private:
   void addToBin(Memory bin, Val amount);
   Cut findCut(Val lowest, Val isByCount, Wanted wanted);
   Val drawInOrder(Wanted wanted);
-  Val draw(Memory options);
+  Val draw();
 
   Block &b;
   Emitter &e;
   kernel::SampleOp op;
   Val batch = widen(b.number), vocabulary = b.index(op.getVocabulary());
-  Val largest, coldness;
+  Memory options;
+  /// Tokens below `leastWeight` have no mass.
+  Val largest, coldness, leastWeight;
 };
 } // namespace
 
@@ -90,9 +102,33 @@ static Val takeShare(Val total, Val share) {
   return maximum(minimum(part, total), 1);
 }
 
+Memory Sample::findLogit(Val token) {
+  return b.getMemory(op.getLogits()) + batch * op.getVocabulary() + token;
+}
+
 Val Sample::getLogit(Val token) {
-  Memory row = b.getMemory(op.getLogits()) + batch * op.getVocabulary();
-  return fromStorage((row + token).load(), nn::getElement(op.getLogits()));
+  return fromStorage(findLogit(token).load(), nn::getElement(op.getLogits()));
+}
+
+void Sample::applyPenalties() {
+  Val begin = b.index(Draw::words);
+  auto replace = [&](size_t count, function_ref<Val(Val)> rule) {
+    Val end = begin + getOption(count).convert<arith::FPToSIOp>(e.getI32Type());
+    e.loop(begin + b.thread, end, b.index(blockThreads), [&](Val i) {
+      Val token = (options + i).load().convert<arith::FPToSIOp>(e.getI32Type());
+      findLogit(token).store(
+          toStorage(rule(getLogit(token)), nn::getElement(op.getLogits())));
+    });
+    b.barrier();
+    begin = end;
+  };
+  Val penalty = getOption(offsetof(Draw, penalty))
+                    .convert<arith::TruncFOp>(e.getF32Type());
+  replace(offsetof(Draw, penalizedCount), [&](Val logit) {
+    return select(logit < 0, logit * penalty, logit / penalty);
+  });
+  replace(offsetof(Draw, suppressedCount),
+          [&](Val) { return e.real(-HUGE_VAL); });
 }
 
 Vals Sample::forTokens(Val begin, Val end, int64_t step, ArrayRef<Val> initial,
@@ -215,13 +251,18 @@ Val Sample::drawInOrder(Wanted wanted) {
       [](Vals range) { return range[1] - range[0] > 1; }, refine)[0]);
 }
 
-Val Sample::draw(Memory options) {
-  Val topK = (options + 1).load().convert<arith::FPToSIOp>(e.getI64Type());
-  Val topP = (options + 2).load(), number = (options + 3).load();
+Val Sample::draw() {
+  Val topK =
+      getOption(offsetof(Draw, topK)).convert<arith::FPToSIOp>(e.getI64Type());
+  Val topP = getOption(offsetof(Draw, topP));
+  Val minP =
+      getOption(offsetof(Draw, minP)).convert<arith::TruncFOp>(e.getF32Type());
+  Val number = getOption(offsetof(Draw, number));
   // Top-k and top-p each raise the lowest key, and leave the tokens sorted.
   Vals start = {e.integer(0), kernel::makeConstant(e, e.getI1Type(), 0)};
   Vals end = e.loop(0, 3, 1, start, [&](Val stage, Vals old) {
     Val isTopK = equal(stage, 0), isTopP = equal(stage, 1);
+    leastWeight = select(isTopK | isTopP, 0, minP);
     Val runs = select(isTopK, (topK > 0) & (topK < op.getVocabulary()),
                       select(isTopP, (topP > 0) & (topP < 1), old[1]));
     return e.when(runs, old, [&]() -> Vals {
@@ -232,12 +273,17 @@ Val Sample::draw(Memory options) {
       return {cut.key, invert(isTopK) | (topK < cut.total)};
     });
   });
+  leastWeight = minP;
   return e.when(invert(end[1]), getToken(end[0]), [&]() -> Vals {
     return {drawInOrder([&](Val total) { return takeShare(total, number); })};
   })[0];
 }
 
 void Sample::emit() {
+  options = b.getMemory(op.getDraws());
+  options = options + batch * getOption(offsetof(Draw, width))
+                                  .convert<arith::FPToSIOp>(e.getI64Type());
+  applyPenalties();
   Val isReal = kernel::makeConstant(e, e.getI1Type(), 1);
   Val best = forTokens(
       b.thread, vocabulary, blockThreads, e.integer(0),
@@ -248,18 +294,16 @@ void Sample::emit() {
   Val token = getToken(b.reduce(nn::Reduction::Max, best, blockThreads));
   largest = getLogit(token);
 
-  Memory options = b.getMemory(op.getDraws()) +
-                   batch * (sizeof(runtime::Draw) / sizeof(double));
-  Val temperature = options.load().convert<arith::TruncFOp>(e.getF32Type());
+  Val temperature = getOption(offsetof(Draw, temperature))
+                        .convert<arith::TruncFOp>(e.getF32Type());
   coldness = minimum(1.0 / temperature, FLT_MAX);
   Val isFinite = largest.apply<mlir::math::AbsFOp>() < HUGE_VAL;
   token = e.when((temperature > 0) & isFinite, token,
-                 [&]() -> Vals { return {draw(options)}; })[0];
-  token = select(largest > -HUGE_VAL, token, runtime::Draw::impossible);
+                 [&]() -> Vals { return {draw()}; })[0];
+  token = select(largest > -HUGE_VAL, token, Draw::impossible);
   e.when(equal(b.thread, 0), [&] {
     (b.getMemory(op.getTokens()) + batch)
-        .store(
-            select(equal(largest, largest), token, runtime::Draw::undefined));
+        .store(select(equal(largest, largest), token, Draw::undefined));
   });
 }
 

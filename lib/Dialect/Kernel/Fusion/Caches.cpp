@@ -56,7 +56,7 @@ void KernelBuilder::storeInCache(nn::AppendOp op, const Index &index) {
 void KernelBuilder::build(nn::AppendOp op) {
   require(bool(entry.findBuffer(op.getMemory())), "expected the memory of ",
           nn::describe(op), " to be an input");
-  if (entry.isStep() && isLeftToAttention(op))
+  if (getDim(op.getRows(), 1) == 0 || (entry.isStep() && isLeftToAttention(op)))
     return;
   Shape shape = getShape(op.getRows());
   buildMap(entry, e, shape, findRoute(shape),

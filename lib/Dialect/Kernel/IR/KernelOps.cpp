@@ -338,6 +338,8 @@ bool mod::kernel::isWrite(OpOperand &use) {
       .Case<StoreOp, ReportOp, SelectOp, AttentionStepOp, JoinOp>(
           [](auto) { return true; })
       .Case([&](ExpandOp op) { return &use == &op.getFloatsMutable(); })
-      .Case([&](SampleOp op) { return &use == &op.getTokensMutable(); })
+      .Case([&](SampleOp op) {
+        return &use == &op.getTokensMutable() || &use == &op.getLogitsMutable();
+      })
       .Default(false);
 }

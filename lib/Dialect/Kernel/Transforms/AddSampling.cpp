@@ -1,7 +1,6 @@
 //===- AddSampling.cpp - Choosing tokens on the GPU -----------------------===//
 
 #include "mod/Dialect/Kernel/Passes.h"
-#include "mod/Runtime/Program.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_ADDSAMPLINGPASS
@@ -48,9 +47,9 @@ static void addSampling(FuncOp entry) {
       mlir::NameLoc::get(mlir::StringAttr::get(entry.getContext(), "sampling")),
       &entry.front());
   Dim count = Dim::symbol(drawsName);
-  mlir::Value draws = addPort(
-      entry, inputs, drawsName,
-      {count, int64_t(sizeof(runtime::Draw) / sizeof(double))}, b.getF64Type());
+  mlir::Value draws =
+      addPort(entry, inputs, drawsName, {count, Dim::symbol("mod.words")},
+              b.getF64Type());
   unsigned last = entry.getNumArguments();
   mlir::Value tokens =
       addPort(entry, last, "mod.tokens", count, b.getI64Type());

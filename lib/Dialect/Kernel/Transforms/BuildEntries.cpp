@@ -2,7 +2,9 @@
 
 #include "mod/Dialect/Kernel/Passes.h"
 #include "mod/Dialect/Mod/Branches.h"
+#include "mod/Dialect/Mod/InputRoles.h"
 #include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/Mod/Source.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_BUILDENTRIESPASS
@@ -34,7 +36,20 @@ static void addCachedEntry(ModuleOp module, FuncOp second) {
   nested->erase();
 }
 
+static void recordRoles(ModuleOp module, FuncOp model) {
+  mlir::Builder builder(module);
+  mlir::NamedAttrList roles;
+  for (auto [i, role] : llvm::enumerate(findInputRoles(model)))
+    roles.set(nn::getInputName(model, i), builder.getStringAttr(getName(role)));
+  module->setAttr(rolesAttr, roles.getDictionary(module.getContext()));
+}
+
 namespace {
+/// Functions in no module. Only cross-attention has a source.
+struct Decoder {
+  mlir::OwningOpRef<FuncOp> model, source;
+};
+
 struct BuildEntries final
     : ModulePass<kernel::impl::BuildEntriesPassBase<BuildEntries>> {
   using ModulePass::ModulePass;
@@ -51,17 +66,22 @@ struct BuildEntries final
             "option '--train': the IR has been lowered without it");
   }
 
-  /// A copy of the model that decodes, in no module. Null after a failure.
-  mlir::OwningOpRef<FuncOp> buildDecoder(ModuleOp module, EntryKind kind) {
+  /// A copy of the model that decodes. It is null after a failure.
+  Decoder buildDecoder(ModuleOp module, EntryKind kind) {
     DecodePassOptions options;
     options.cacheType = toText(getTarget(module).getOperandType());
     options.skipsUnwanted = kind == EntryKind::Prefill;
     ModuleOp copy = module.clone();
     module.push_back(copy);
     if (!runPass(createDecodePass(options), copy))
-      return nullptr;
-    FuncOp decoder = nn::getModel(copy);
-    decoder->remove();
+      return {};
+    auto take = [](FuncOp function) {
+      if (function)
+        function->remove();
+      return function;
+    };
+    Decoder decoder{take(nn::getModel(copy)),
+                    take(copy.lookupSymbol<FuncOp>(sourceName))};
     copy.erase();
     return decoder;
   }
@@ -73,12 +93,16 @@ struct BuildEntries final
     }
     require(!train || nn::hasGradients(nn::getModel(module)),
             "the model has no gradients; use --mod-grad first");
-    mlir::OwningOpRef<FuncOp> prefill, step;
+    if (FuncOp model = nn::getModel(module); !nn::hasGradients(model))
+      recordRoles(module, model);
+    Decoder prefill, step;
     if (decode) {
       step = buildDecoder(module, EntryKind::Step);
-      prefill = step ? buildDecoder(module, EntryKind::Prefill) : nullptr;
+      if (step.model)
+        prefill = buildDecoder(module, EntryKind::Prefill);
     }
-    if ((decode && !prefill) || !runPass(createSkipUnreadPass(), module) ||
+    if ((decode && !prefill.model) ||
+        !runPass(createSkipUnreadPass(), module) ||
         !runPass(createSkipPaddingPass(), module))
       return;
 
@@ -86,9 +110,15 @@ struct BuildEntries final
     nn::setEntry(branches[0], train ? EntryKind::Training : EntryKind::Run);
     if (branches.size() > 1)
       addCachedEntry(module, branches[1]);
+    if (step.source) {
+      step.source->setPublic();
+      appendEntry(module, step.source.release(), sourceName,
+                  EntryKind::Prefill);
+    }
     if (decode) {
-      appendEntry(module, prefill.release(), "prefill", EntryKind::Prefill);
-      appendEntry(module, step.release(), "step", EntryKind::Step);
+      appendEntry(module, prefill.model.release(), "prefill",
+                  EntryKind::Prefill);
+      appendEntry(module, step.model.release(), "step", EntryKind::Step);
     }
   }
 };

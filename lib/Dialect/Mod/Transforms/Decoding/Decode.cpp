@@ -5,10 +5,12 @@
 #include "../Routing/RoutedClone.h"
 #include "../Routing/Router.h"
 #include "../Routing/Unread.h"
+#include "CacheRows.h"
 #include "DropCache.h"
 #include "Positions.h"
 #include "mod/Dialect/Mod/Branches.h"
 #include "mod/Dialect/Mod/Passes.h"
+#include "mod/Dialect/Mod/Source.h"
 #include "mod/Dialect/NN/Masks.h"
 
 namespace mod {
@@ -34,7 +36,7 @@ struct Cached {
 class Decoder {
 public:
   Decoder(FuncOp model, const Shape &tokens, mlir::Type cacheType);
-  void run();
+  void run(bool hasSource);
   /// Has `route` take the new tokens whose outputs are wanted.
   void takeWanted(RouteOp route) const;
 
@@ -54,6 +56,7 @@ private:
   void cache(Builder &b, AttentionOp op);
   void countEarlier(Builder &b, RouteOp route) const;
   void finishOutputs(Builder &b);
+  void describeState(bool readsLength);
 
   FuncOp model;
   Dim batch, length, total = Dim::symbol("mod.total");
@@ -149,19 +152,10 @@ SmallVector<Value> Decoder::readMasks(Builder &b, AttentionOp op,
 /// or what `window` can reach.
 Cached Decoder::append(Builder &b, Cached tokens, int64_t window) {
   RouteOp route = findRoute(getDim(tokens.key, 1));
-  Value place = b.slice(places, 1, getOpaque(std::ssize(caches)), 1);
-  Value bases = b.reshape(b.slice(place, 2, 0, 1), batch);
-  Value before = b.reshape(b.slice(place, 2, 1, 1), batch);
-  // A row of the cache is a token's keys and then its values.
-  auto parts =
-      llvm::map_to_vector(ArrayRef({tokens.key, tokens.value}), [&](Value x) {
-        return b.reshapeAxes(x, 2, 4, getDim(x, 2) * getDim(x, 3));
-      });
-  Value rows = b.concat(parts, 2);
-  Dim width = getDim(rows, 2), split = getDim(parts[0], 2);
-  Value all = AppendOp::create(
-      b.builder, b.loc, getTensorType({batch, total, width}, getElement(rows)),
-      rows, memory, bases, before);
+  AppendOp cache = appendRows(b, joinRows(b, tokens.key, tokens.value), total,
+                              memory, places, std::ssize(caches));
+  Value all = cache, before = cache.getLengths();
+  Dim width = getDim(all, 2);
   caches.push_back(CacheAttr::get(
       model.getContext(), *width.getConstant(),
       route ? llvm::find(recorded, route) - recorded.begin() : -1, window));
@@ -182,12 +176,8 @@ Cached Decoder::append(Builder &b, Cached tokens, int64_t window) {
     // Dense caches have one length, so that they can share a map of tiles.
     tokens.counts = b.add(b.squeeze(b.slice(fresh, 1, 0, 1), 1), length);
   }
-  auto view = [&](Value x, const Dim &start, const Dim &size) {
-    return b.reshape(b.slice(all, 2, start, size),
-                     withAxis(getShape(x), 1, getDim(all, 1)));
-  };
-  tokens.key = view(tokens.key, 0, split);
-  tokens.value = view(tokens.value, split, width - split);
+  std::tie(tokens.key, tokens.value) =
+      splitRows(b, all, tokens.key, tokens.value);
   return tokens;
 }
 
@@ -219,16 +209,30 @@ Cached Decoder::appendWithWindow(Builder &b, AttentionOp op) {
           kept.masks};
 }
 
+/// The cache that `splitSource` has given cross-attention, or null.
+static AppendOp findSourceCache(AttentionOp op) {
+  Operation *keys = op.getKey().getDefiningOp();
+  while (isView(keys))
+    keys = keys->getOperand(0).getDefiningOp();
+  return llvm::dyn_cast_if_present<AppendOp>(keys);
+}
+
 void Decoder::cache(Builder &b, AttentionOp op) {
   require(getDim(op, 0) == batch &&
               (findRoute(getDim(op, 1)) || getDim(op, 1) == length),
           "its queries are not the model's tokens");
-  if (!countCaches(op))
-    return op.setMasks(readMasks(b, op, 0));
-  Cached keys =
-      countCaches(op) == 2
-          ? appendWithWindow(b, op)
-          : append(b, {op.getKey(), op.getValue(), {}, readMasks(b, op, 0)}, 0);
+  Cached keys;
+  if (countCaches(op) == 2) {
+    keys = appendWithWindow(b, op);
+  } else {
+    keys = {op.getKey(), op.getValue(), {}, readMasks(b, op, 0)};
+    if (countCaches(op))
+      keys = append(b, keys, 0);
+    else if (AppendOp source = findSourceCache(op))
+      keys.counts = source.getLengths();
+    else
+      return op.setMasks(keys.masks);
+  }
   if (op.getSinks())
     keys.masks.push_back(op.getSinks());
   op.replaceAllUsesWith(
@@ -282,21 +286,24 @@ void Decoder::finishOutputs(Builder &b) {
       model.front().getArgumentTypes(),
       model.front().getTerminator()->getOperandTypes()));
   SmallVector<Value> choices;
-  SmallVector<RouterAttr> routers;
-  for (RouteOp route : recorded) {
+  for (RouteOp route : recorded)
     choices.append(
         {b.unsqueeze(route.getCounts(), 1), buildPositions(b, route)});
-    routers.push_back(
-        b.builder.getAttr<RouterAttr>(route.getDecider().getLabel()));
-  }
   if (!recorded.empty())
     addOutput(model, "mod.routes", b.concat(choices, 1));
-  model->setAttr(decodingAttr, b.builder.getAttr<DecodingAttr>(
-                                   b.builder.getAttr<DimsAttr>(Shape{total}),
-                                   caches, routers, positions.readsLength()));
 }
 
-void Decoder::run() {
+void Decoder::describeState(bool readsLength) {
+  mlir::Builder builder(model);
+  auto routers = llvm::map_to_vector(recorded, [&](RouteOp route) {
+    return builder.getAttr<RouterAttr>(route.getDecider().getLabel());
+  });
+  model->setAttr(decodingAttr, builder.getAttr<DecodingAttr>(
+                                   builder.getAttr<DimsAttr>(Shape{total}),
+                                   caches, routers, readsLength));
+}
+
+void Decoder::run(bool hasSource) {
   auto hasTokens = [&](const Dim &size) {
     return size.uses(length.getSymbol()) || size.uses(total.getSymbol());
   };
@@ -331,15 +338,22 @@ void Decoder::run() {
   mlir::OpBuilder builder(users.back());
   Builder b(builder, model.getLoc());
   finishOutputs(b);
+  describeState(positions.readsLength() ||
+                (hasSource && readsSourceLength(model)));
 }
 
-/// The batch and the sequence, as the first route or attention has them.
+/// The batch and the sequence, as the first route or attention has them. An
+/// encoder's come earlier, but no output has their length.
 static Shape findTokens(FuncOp model) {
-  auto first =
-      llvm::find_if(model.getOps(), llvm::IsaPred<RouteOp, AttentionOp>);
-  require(first != model.getOps().end(),
-          "the model has no self-attention to cache");
-  Shape shape = getShape(first->getOperand(0));
+  auto ops = llvm::filter_to_vector(llvm::make_pointer_range(model.getOps()),
+                                    llvm::IsaPred<RouteOp, AttentionOp>);
+  require(!ops.empty(), "the model has no self-attention to cache");
+  auto *first = llvm::find_if(ops, [&](Operation *op) {
+    return model.getNumResults() &&
+           llvm::is_contained(getShape(model.getResultTypes()[0]),
+                              getDim(op->getOperand(0), 1));
+  });
+  Shape shape = getShape((first == ops.end() ? ops[0] : *first)->getOperand(0));
   shape.resize(2);
   require(shape[1].getSymbol() && (shape[0] == 1 || shape[0].getSymbol()),
           "decoding needs a batch x sequence of tokens, got ", toString(shape),
@@ -357,15 +371,16 @@ struct Decode final : ModelPass<mod::impl::DecodePassBase<Decode>> {
                           builder.getBF16Type()};
     size_t type = OptionText(cacheType, "f32").asChoice({"f32", "f16", "bf16"});
     dropCache(model);
+    Shape tokens = findTokens(model);
+    bool hasSource = splitSource(model, tokens[0], tokens[1], types[type]);
     dropUnhiding(model); // It shows later tokens to padding.
     for (RouteOp route : model.getOps<RouteOp>())
       checkCausal(route);
     simplifySelection(model);
 
-    Shape tokens = findTokens(model);
     RouteOp last = skipsUnwanted ? routeLastBlock(model) : RouteOp();
     Decoder decoder(model, tokens, types[type]);
-    decoder.run();
+    decoder.run(hasSource);
     if (last)
       decoder.takeWanted(last);
     removeRedundancy(model);

@@ -94,6 +94,10 @@ static bool takesLength(Operation &op, const Dim &length) {
   });
 }
 
+bool mod::readsSize(Operation &op, const Dim &size) {
+  return takesLength(op, size) && !isStride(op) && !sumsInput(op);
+}
+
 Positions::Positions(mlir::func::FuncOp model, const Dim &batch,
                      const Dim &length, const Dim &total)
     : batch(batch), length(length), total(total) {
@@ -105,8 +109,7 @@ Positions::Positions(mlir::func::FuncOp model, const Dim &batch,
       replaceSymbolIn(input, length, total);
   for (Operation &op : model.front().without_terminator())
     if (!isActivation(op.getResult(0))) {
-      isLengthRead |=
-          takesLength(op, length) && !isStride(op) && !sumsInput(op);
+      isLengthRead |= readsSize(op, length);
       replaceSymbolIn(&op, length, total);
     }
 }

@@ -44,6 +44,10 @@ private:
   bool isLengthRead = false;
 };
 
+/// Whether an element of `op` may change as zeros are added to an axis of
+/// `size`.
+bool readsSize(mlir::Operation &op, const Dim &size);
+
 /// Reads `axis` of `x` at `positions`. Axis 0 is the sequences.
 mlir::Value takeRowsAlong(nn::Builder &b, mlir::Value x, int64_t axis,
                           mlir::Value positions);

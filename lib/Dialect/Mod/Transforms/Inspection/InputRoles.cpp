@@ -1,6 +1,6 @@
 //===- InputRoles.cpp - What each input is for ----------------------------===//
 
-#include "InputRoles.h"
+#include "mod/Dialect/Mod/InputRoles.h"
 
 #include "../Analysis/Causality.h"
 #include "../Analysis/Dataflow.h"

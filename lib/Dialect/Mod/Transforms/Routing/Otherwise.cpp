@@ -3,8 +3,8 @@
 #include "Otherwise.h"
 
 #include "../Analysis/Dataflow.h"
-#include "../Inspection/InputRoles.h"
 #include "../Weights/NewWeights.h"
+#include "mod/Dialect/Mod/InputRoles.h"
 #include "llvm/Support/xxhash.h"
 
 using namespace mod;

@@ -1,7 +1,7 @@
 //===- InputRoles.h - What each input is for --------------------*- C++ -*-===//
 
-#ifndef MOD_LIB_DIALECT_MOD_TRANSFORMS_INSPECTION_INPUTROLES_H
-#define MOD_LIB_DIALECT_MOD_TRANSFORMS_INSPECTION_INPUTROLES_H
+#ifndef MOD_DIALECT_MOD_INPUTROLES_H
+#define MOD_DIALECT_MOD_INPUTROLES_H
 
 #include "mod/Dialect/Mod/ModOps.h"
 
@@ -27,9 +27,12 @@ enum class InputRole : uint8_t {
 
 StringRef getName(InputRole role);
 
+/// A lowered module's dictionary of the roles' names, by the inputs' names.
+inline constexpr llvm::StringLiteral rolesAttr = "nn.roles";
+
 /// One for each input, from dataflow alone.
 SmallVector<InputRole> findInputRoles(mlir::func::FuncOp model);
 
 } // namespace mod
 
-#endif // MOD_LIB_DIALECT_MOD_TRANSFORMS_INSPECTION_INPUTROLES_H
+#endif // MOD_DIALECT_MOD_INPUTROLES_H
