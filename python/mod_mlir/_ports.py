@@ -23,8 +23,8 @@ class _InputInfo(ctypes.Structure):
 class Port(NamedTuple):
     """An input or an output. A size that varies is -1.
 
-    Only an input has the rest. Its `role` is as `describe` gives it, and `axes` names its sizes. Decoding takes one that
-    `is_source` once a sequence.
+    Only an input has the rest. Its `role` is as `describe` gives it, and `axes` names its sizes. Decoding takes one
+    that `is_source` once a sequence.
     """
 
     name: str

@@ -38,6 +38,9 @@ static bool hides(Value mask, ArrayRef<Dim> outer, const Probe &probe) {
   if (MapOp floor = getMap(mask, Fn::Max))
     return llvm::all_of(floor.getInputs(),
                         [&](Value term) { return hides(term, index, probe); });
+  if (getMap(mask, Fn::Select))
+    return hides(op->getOperand(0), index, probe) &&
+           hides(op->getOperand(2), index, probe);
   return (getMap(mask, Fn::And) || getMap(mask, Fn::Add)) &&
          llvm::any_of(op->getOperands(),
                       [&](Value term) { return hides(term, index, probe); });
