@@ -12,7 +12,6 @@
 
 #include "../PackedRows.h"
 #include "Pipeline.h"
-#include "TensorMap.h"
 
 using namespace mod;
 using namespace mod::codegen;
@@ -20,16 +19,6 @@ using namespace mod::codegen::gpu;
 using namespace mod::codegen::gpu::hopper;
 
 namespace {
-/// How a product gets its operands, whatever the schedule.
-struct Sources {
-  Sources(kernel::MatMulOp op, TargetAttr target);
-
-  std::optional<Strided> left, right;
-  bool isTransposed;
-  Loading loading;
-  int64_t parts = 1;
-};
-
 class MatMul {
 public:
   MatMul(Block &b, kernel::MatMulOp op, const Sources &sources,
@@ -65,8 +54,13 @@ private:
 };
 } // namespace
 
-Sources::Sources(kernel::MatMulOp op, TargetAttr target)
-    : isTransposed(op.getTransposed() && !op.getPacked()) {
+static bool isTransposed(kernel::MatMulOp op) {
+  return op.getTransposed() && !op.getPacked();
+}
+
+static Sources findSources(kernel::MatMulOp op, TargetAttr target) {
+  Sources sources;
+  auto &[left, right, loading, parts] = sources;
   Dim batches = getExtent(op.getBatches()), depth = getExtent(op.getDepth());
   Dim columns = getExtent(op.getColumns());
   std::optional<Dim> rows = findFixedLimit(op.getLimit());
@@ -75,7 +69,7 @@ Sources::Sources(kernel::MatMulOp op, TargetAttr target)
                        1, 2);
   if (!op.getPacked())
     right = Strided::find(op.getRhs(), target, {batches, depth, columns},
-                          isTransposed ? 2 : 1, isTransposed ? 1 : 2);
+                          isTransposed(op) ? 2 : 1, isTransposed(op) ? 1 : 2);
   loading = left && (right || op.getPacked()) ? Loading::Boxes : Loading::Tiles;
   // A routed product this narrow and deep may have too few tiles for the chip.
   // The op alone decides, so that no sum depends on the rest of the batch.
@@ -84,6 +78,7 @@ Sources::Sources(kernel::MatMulOp op, TargetAttr target)
       !isUniform(op.getLimit()) && columns.isAtMost(mostColumns) &&
       Dim(leastDepth).isAtMost(depth))
     parts = 4;
+  return sources;
 }
 
 MatMul::MatMul(Block &b, kernel::MatMulOp op, const Sources &sources,
@@ -93,7 +88,7 @@ MatMul::MatMul(Block &b, kernel::MatMulOp op, const Sources &sources,
       granule(sharesRight(op) ? mmaRows : schedule.rows),
       rows(b, op.getBatches(), op.getLimit(), granule),
       pipeline(b, schedule,
-               sources.isTransposed ? Product::Right : Product::Neither,
+               isTransposed(op) ? Product::Right : Product::Neither,
                sources.parts) {
   if (sources.left)
     tileMap.emplace(*sources.left, pipeline.left, schedule.rows);
@@ -129,7 +124,7 @@ TileLoader MatMul::gatherLeft(Val firstRow) {
 
 void MatMul::gatherRight(const Pipeline::Stage &stage, Val batch, Val column) {
   Val firstDepth = widen(stage.depth);
-  if (sources.isTransposed) {
+  if (isTransposed(op)) {
     auto getColumn = [&](Val i) {
       return TileLoader::Row{
           {widen(batch), minimum(column + widen(i), columns - 1)}, {}};
@@ -230,13 +225,12 @@ void MatMul::emit() {
 
 SmallVector<Variant> hopper::getVariants(kernel::MatMulOp op,
                                          TargetAttr target) {
-  Sources sources(op, target);
+  Sources sources = findSources(op, target);
   ProductSizes sizes = getSizes(op);
   if (sharesRight(op))
     sizes.rows = getExtent(op.getBatches()) *
                  ceilDiv(getExtent(op.getRows()), mmaRows) * mmaRows;
-  return getScheduledVariants(sizes, sources.parts, sources.loading,
-                              [=](Block &b, Schedule schedule) {
-                                MatMul(b, op, sources, schedule).emit();
-                              });
+  return getScheduledVariants(sizes, sources, [=](Block &b, Schedule schedule) {
+    MatMul(b, op, sources, schedule).emit();
+  });
 }

@@ -8,45 +8,36 @@
 
 #include "../PackedRows.h"
 #include "Pipeline.h"
-#include "TensorMap.h"
 
 using namespace mod;
 using namespace mod::codegen;
 using namespace mod::codegen::gpu;
 using namespace mod::codegen::gpu::hopper;
 
-namespace {
-struct Tensors {
-  Tensors(kernel::OuterOp op, TargetAttr target);
-
-  std::optional<Strided> left, right;
-  Loading loading;
-};
-} // namespace
-
-Tensors::Tensors(kernel::OuterOp op, TargetAttr target) {
+static Sources findSources(kernel::OuterOp op, TargetAttr target) {
   Dim batches = getExtent(op.getBatches());
   std::optional<Dim> limit = findFixedLimit(op.getLimit());
   Dim rows = limit.value_or(getExtent(op.getRows()));
-  left = Strided::find(op.getLhs(), target,
-                       {batches, rows, getExtent(op.getHeight())}, 1, 2);
-  right = Strided::find(op.getRhs(), target,
-                        {batches, rows, getExtent(op.getColumns())}, 1, 2);
-  loading = !left || !right         ? Loading::Tiles
-            : limit && batches == 1 ? Loading::Boxes
-                                    : Loading::Rows;
+  auto left = Strided::find(op.getLhs(), target,
+                            {batches, rows, getExtent(op.getHeight())}, 1, 2);
+  auto right = Strided::find(op.getRhs(), target,
+                             {batches, rows, getExtent(op.getColumns())}, 1, 2);
+  Loading loading = !left || !right         ? Loading::Tiles
+                    : limit && batches == 1 ? Loading::Boxes
+                                            : Loading::Rows;
+  return {left, right, loading};
 }
 
-static void emitOuter(Block &b, kernel::OuterOp op, const Tensors &tensors,
+static void emitOuter(Block &b, kernel::OuterOp op, const Sources &sources,
                       Schedule schedule) {
   Emitter &e = b.e;
   Val height = b.get(op.getHeight()), columns = b.get(op.getColumns());
   PackedRows rows(b, op.getBatches(), op.getLimit(), /*granule=*/1);
   Pipeline pipeline(b, schedule, Product::Left);
   SmallVector<TensorMap, 2> maps;
-  if (tensors.loading != Loading::Tiles)
-    maps = {{*tensors.left, pipeline.left, stageDepth},
-            {*tensors.right, pipeline.right, stageDepth}};
+  if (sources.loading != Loading::Tiles)
+    maps = {{*sources.left, pipeline.left, stageDepth},
+            {*sources.right, pipeline.right, stageDepth}};
   auto getCorner = [&](Val tile) {
     return findTile(tile, {schedule.rows, schedule.columns, 0}, height, columns,
                     /*isOnlyMatrix=*/true);
@@ -70,7 +61,7 @@ static void emitOuter(Block &b, kernel::OuterOp op, const Tensors &tensors,
       return pipeline.ring.startGather(stage.delivery,
                                        [&] { gather(stage, corner); });
     PackedRows::Place place = rows.find(stage.depth);
-    Val isWhole = tensors.loading == Loading::Boxes
+    Val isWhole = sources.loading == Loading::Boxes
                       ? kernel::makeConstant(e, e.getI1Type(), 1)
                       : place.left >= stageDepth;
     e.when(isWhole & equal(b.thread, 0), [&] {
@@ -100,15 +91,15 @@ static void emitOuter(Block &b, kernel::OuterOp op, const Tensors &tensors,
   };
   Val tiles = narrow(divideUp(height, schedule.rows) *
                      divideUp(columns, schedule.columns));
-  pipeline.run(tensors.loading, maps.empty(), tiles, widen(rows.total), produce,
+  pipeline.run(sources.loading, maps.empty(), tiles, widen(rows.total), produce,
                locate, finish);
 }
 
 SmallVector<Variant> hopper::getVariants(kernel::OuterOp op,
                                          TargetAttr target) {
-  Tensors tensors(op, target);
-  return getScheduledVariants(getSizes(op), /*parts=*/1, tensors.loading,
+  Sources sources = findSources(op, target);
+  return getScheduledVariants(getSizes(op), sources,
                               [=](Block &b, Schedule schedule) {
-                                emitOuter(b, op, tensors, schedule);
+                                emitOuter(b, op, sources, schedule);
                               });
 }

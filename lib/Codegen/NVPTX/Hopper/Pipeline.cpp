@@ -33,14 +33,14 @@ static Dim estimateCycles(Schedule schedule, const Dim &depth) {
 }
 
 SmallVector<Variant> hopper::getScheduledVariants(
-    const ProductSizes &sizes, int64_t parts, Loading loading,
+    const ProductSizes &sizes, const Sources &sources,
     const std::function<void(Block &, Schedule)> &emit) {
-  ArrayRef<Schedule> schedules = parts > 1 ? inParts : wholeDepth;
+  ArrayRef<Schedule> schedules = sources.parts > 1 ? inParts : wholeDepth;
   SmallVector<Variant> variants;
   // Threads that copy would not keep up with the widest.
   for (const Schedule &schedule :
-       schedules.drop_front(loading == Loading::Tiles)) {
-    int64_t shares = schedule.splits ? parts : 1;
+       schedules.drop_front(sources.loading == Loading::Tiles)) {
+    int64_t shares = schedule.splits ? sources.parts : 1;
     variants.push_back(
         {sizes.countTiles(schedule.rows, schedule.columns) * shares,
          (1 + consumers) * warpgroupThreads,

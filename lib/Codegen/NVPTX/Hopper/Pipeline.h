@@ -20,7 +20,7 @@
 
 #include "../Product.h"
 #include "Epilogue.h"
-#include "Ring.h"
+#include "TensorMap.h"
 
 namespace mod::codegen::gpu::hopper {
 
@@ -34,9 +34,18 @@ struct Schedule {
   bool splits = false;
 };
 
+/// How a product gets its operands, whatever the schedule.
+struct Sources {
+  /// Those that the TMA can find.
+  std::optional<Strided> left, right;
+  Loading loading;
+  /// Of the depth.
+  int64_t parts = 1;
+};
+
 /// A variant for each schedule that such a producer can feed.
 SmallVector<Variant>
-getScheduledVariants(const ProductSizes &sizes, int64_t parts, Loading loading,
+getScheduledVariants(const ProductSizes &sizes, const Sources &sources,
                      const std::function<void(Block &, Schedule)> &emit);
 
 class Pipeline {
