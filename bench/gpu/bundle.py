@@ -70,8 +70,7 @@ def write_checks(folder: Path, selection: str) -> None:
 
 
 def write_calibration(folder: Path, more: Path | None) -> None:
-    for script in CALIBRATION.glob("make_*_cases.py"):
-        subprocess.run([sys.executable, script, folder], check=True)
+    subprocess.run([sys.executable, CALIBRATION / "make_cases.py", folder], check=True)
     if more:
         shutil.copytree(more, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
 

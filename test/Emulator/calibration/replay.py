@@ -1,9 +1,21 @@
 #!/usr/bin/env python3
 """Replay calibration cases on a libcuda.so.1: the emulator's, or a real one.
 
-A case is a folder holding kernel.ptx, launch.json and .npy files, as described
-in docs/emulator.md. Cases for a newer GPU than the device are skipped. The exit
-status is 0 if at least one case ran and all that ran passed.
+Cases for a newer GPU than the device are skipped. The exit status is 0 if at
+least one case ran and all that ran passed.
+
+A case is a folder with kernel.ptx, .npy files and launch.json, whose keys are:
+
+  entry, target  The kernel's name, and its PTX target.
+  grid, block    Three integers each.
+  dynamic_shared_bytes
+  buffers        By name: dtype (f32, f16, i32, or bf16 stored as uint16), shape,
+                 and optionally the files input and expected. Without input it
+                 starts uninitialised. expected comes with atol and rtol.
+  args           One for each parameter, by kind: buffer, with a buffer's name;
+                 i32, i64 or f32, with a value; null; or tensor_map, with buffer,
+                 dtype, global_dims, global_strides_bytes, box_dims,
+                 element_strides and swizzle_bytes.
 """
 
 from __future__ import annotations

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import os
 import re
@@ -130,27 +129,21 @@ def test_counters_are_json(tmp_path: Path) -> None:
     assert counters["driver"]["bytes_to_host"] == 64
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-def test_f16_cases(tmp_path: Path) -> None:
-    subprocess.run([sys.executable, HERE / "make_f16_cases.py", tmp_path], check=True)
-    result = replay(tmp_path, MOD_EMULATOR_SM="90")
-    assert "3 passed, 0 failed" in result.stdout, result.stdout + result.stderr
-    assert "wgmma" in (tmp_path / "triton_sm90_matmul_f16_transposed/kernel.ptx").read_text()
-
-
 @pytest.fixture(scope="module")
-def specialised(tmp_path_factory: pytest.TempPathFactory) -> Path:
+def cases(tmp_path_factory: pytest.TempPathFactory) -> Path:
     pytest.importorskip("triton")
-    folder = tmp_path_factory.mktemp("specialised")
-    subprocess.run([sys.executable, HERE / "make_specialised_cases.py", folder], check=True)
+    folder = tmp_path_factory.mktemp("cases")
+    subprocess.run([sys.executable, HERE / "make_cases.py", folder], check=True)
     return folder
 
 
-def test_specialised_cases(specialised: Path) -> None:
-    result = replay(specialised, MOD_EMULATOR_SM="90")
-    assert "2 passed, 0 failed" in result.stdout, result.stdout + result.stderr
-    for path in specialised.glob("*/kernel.ptx"):
-        assert all(word in path.read_text() for word in ("setmaxnreg.dec", "setmaxnreg.inc", "cp.async.bulk.tensor"))
+def test_tritons_cases(cases: Path) -> None:
+    result = replay(cases, MOD_EMULATOR_SM="90")
+    assert "5 passed, 0 failed" in result.stdout, result.stdout + result.stderr
+    assert "wgmma" in (cases / "triton_sm90_matmul_f16_transposed/kernel.ptx").read_text()
+    for kind in ("matmul", "attention"):
+        ptx = (cases / f"triton_sm90_specialised_{kind}/kernel.ptx").read_text()
+        assert all(word in ptx for word in ("setmaxnreg.dec", "setmaxnreg.inc", "cp.async.bulk.tensor"))
 
 
 POLL = r"mbarrier\.try_wait\S* (\w+), \[%\w+\], (%\w+);"
@@ -179,10 +172,8 @@ PRODUCT = r"wgmma\.mma_async"
     ],
     ids=["stage reused", "stage released early", "wrong parity", "accumulators in flight"],
 )
-def test_faults_in_a_specialised_matmul_are_caught(
-    old: str, new: str, fault: str, specialised: Path, tmp_path: Path
-) -> None:
-    path = shutil.copytree(specialised / "triton_sm90_specialised_matmul", tmp_path / "case") / "kernel.ptx"
+def test_faults_in_a_specialised_matmul_are_caught(old: str, new: str, fault: str, cases: Path, tmp_path: Path) -> None:
+    path = shutil.copytree(cases / "triton_sm90_specialised_matmul", tmp_path / "case") / "kernel.ptx"
     ptx = path.read_text()
     faulty = re.sub(old, new, ptx, count=1, flags=re.DOTALL)
     assert faulty != ptx
