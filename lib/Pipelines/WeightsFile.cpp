@@ -97,43 +97,107 @@ static void pack(kernel::PackOp op, function_ref<void(StringRef)> write) {
                                       std::min(width, each - first))));
 }
 
-WeightsLayout mod::writeWeights(mlir::ModuleOp module,
-                                llvm::raw_pwrite_stream &os) {
-  WeightsLayout layout;
+/// What tells each column of `op` from any other.
+static auto identifyColumns(kernel::PackOp op) {
+  std::vector<std::tuple<mlir::Attribute, mlir::Attribute, int64_t, int64_t>>
+      columns;
+  for (kernel::MatrixAttr matrix : op.getMatrices())
+    for (int64_t n = 0; n < matrix.getShape()[1]; ++n)
+      columns.emplace_back(matrix.getData(), matrix.getQuantization(),
+                           matrix.getOffset() + n * matrix.getStrides()[1],
+                           matrix.getStrides()[0]);
+  return columns;
+}
+
+/// The panel of `whole` from which on it has those of `part`, among others.
+static std::optional<size_t> findPanels(kernel::PackOp part,
+                                        kernel::PackOp whole) {
+  if (part.getPaired() || part.getStacked() || whole.getPaired() ||
+      whole.getStacked() || part.getType() != whole.getType() ||
+      part.getFormatAttr() != whole.getFormatAttr() ||
+      part.getDepth() != whole.getDepth() || !part.getColumns() ||
+      part.getColumns() >= whole.getColumns())
+    return std::nullopt;
+  auto own = identifyColumns(part), all = identifyColumns(whole);
+  size_t first = std::ranges::search(all, own).begin() - all.begin();
+  size_t end = first + own.size(), width = part.getFormatAttr().getColumns();
+  if (end > all.size() || first % width || (end % width && end < all.size()))
+    return std::nullopt;
+  return first / width;
+}
+
+namespace {
+class Writer {
+public:
+  Writer(mlir::ModuleOp module, llvm::raw_pwrite_stream &os);
+  /// Writes what `op` declares, unless the file has it, and returns where its
+  /// panel of that number begins.
+  int64_t place(mlir::Operation *op, size_t panel = 0);
+
   runtime::WeightsHeader header;
+
+private:
+  llvm::raw_pwrite_stream &os;
+  /// By the weights that they take columns of.
+  llvm::DenseMap<mlir::Attribute, llvm::SetVector<kernel::PackOp>> packs;
+  /// Entries declare a weight each for themselves, and share its one copy.
+  llvm::DenseMap<std::pair<mlir::Attribute, mlir::Type>, SmallVector<int64_t>>
+      written;
+};
+} // namespace
+
+Writer::Writer(mlir::ModuleOp module, llvm::raw_pwrite_stream &os) : os(os) {
   os.write_zeros(header.size);
+  for (mlir::func::FuncOp entry : nn::getEntries(module))
+    for (kernel::PackOp op : entry.getOps<kernel::PackOp>())
+      for (kernel::MatrixAttr matrix : op.getMatrices())
+        packs[matrix.getData()].insert(op);
+}
+
+int64_t Writer::place(mlir::Operation *op, size_t panel) {
+  // A prompt's last layer projects queries apart from keys and values, which a
+  // step does not.
+  auto matrices = llvm::dyn_cast<kernel::PackOp>(op);
+  if (matrices)
+    for (kernel::PackOp whole : packs[matrices.getMatrices()[0].getData()])
+      if (std::optional<size_t> first = findPanels(matrices, whole))
+        return place(whole, *first + panel);
+
+  SmallVector<int64_t> &starts =
+      written[{op->getAttrDictionary(), op->getResult(0).getType()}];
   auto write = [&](StringRef bytes) {
     uint64_t chained[] = {uint64_t(header.hash), llvm::xxh3_64bits(bytes)};
     header.hash = int64_t(llvm::xxh3_64bits(
         StringRef(reinterpret_cast<char *>(chained), sizeof chained)));
     header.checksum += runtime::WeightsHeader::sum(bytes, os.tell());
     os << bytes;
+    starts.push_back(int64_t(os.tell()));
   };
-  // Entries declare a weight each for themselves, and share its one copy.
-  llvm::DenseMap<std::pair<mlir::Attribute, mlir::Type>, int64_t> written;
-  auto place = [&](mlir::Operation *op) {
-    mlir::Value buffer = op->getResult(0);
-    auto [offset, isNew] =
-        written.try_emplace({op->getAttrDictionary(), buffer.getType()},
-                            llvm::alignTo(os.tell(), alignment));
-    layout.offsets[buffer] = offset->second;
-    if (!isNew)
-      return;
-    os.write_zeros(offset->second - os.tell());
-    if (auto weight = llvm::dyn_cast<kernel::WeightOp>(op))
-      write(getData(weight.getData()).getBytes());
+  if (starts.empty()) {
+    os.write_zeros(llvm::alignTo(os.tell(), alignment) - os.tell());
+    starts.push_back(int64_t(os.tell()));
+    if (matrices)
+      pack(matrices, write);
     else
-      pack(llvm::cast<kernel::PackOp>(op), write);
-  };
+      write(getData(llvm::cast<kernel::WeightOp>(op).getData()).getBytes());
+  }
+  return starts[panel];
+}
+
+WeightsLayout mod::writeWeights(mlir::ModuleOp module,
+                                llvm::raw_pwrite_stream &os) {
+  WeightsLayout layout;
+  Writer writer(module, os);
   // In the order of their use, so that a first run reads the file forwards.
   for (mlir::func::FuncOp entry : nn::getEntries(module))
     for (mlir::func::CallOp call : entry.getOps<mlir::func::CallOp>())
       for (mlir::Value operand : call.getOperands())
         if (llvm::isa_and_present<kernel::WeightOp, kernel::PackOp>(
                 operand.getDefiningOp()))
-          place(operand.getDefiningOp());
+          layout.offsets[operand] = writer.place(operand.getDefiningOp());
   layout.bytes = int64_t(os.tell());
-  layout.hash = header.hash;
-  os.pwrite(reinterpret_cast<const char *>(&header), sizeof header, 0);
+  layout.hash = writer.header.hash;
+  os.pwrite(reinterpret_cast<const char *>(&writer.header),
+            sizeof writer.header, 0);
   return layout;
 }

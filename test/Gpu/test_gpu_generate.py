@@ -100,8 +100,7 @@ def test_quantised_weights_stay_packed(quantize, bytes_per_weight, precision, sm
     expected = build(path, "--precision=f32")(**feed)["output"]
     assert_close(run_in_steps(library.load(), feed, 2), expected, tolerance=TOLERANCE + 8 * ROUNDING[precision])
 
-    # A prompt's last layer projects few queries, and so has its own packing of the first 192 columns.
-    weights, others = config.width * (2 * 192 + config.width + 3 * 256), 4 * config.vocabulary * config.width + 12_000
+    weights, others = config.width * (192 + config.width + 3 * 256), 4 * config.vocabulary * config.width + 12_000
     assert library.path.with_suffix(".so.weights").stat().st_size < bytes_per_weight * weights + others
 
 
