@@ -71,12 +71,17 @@ void mod::compileModule(CompilerContext &context, mlir::ModuleOp module,
                         CompileOptions options, StringRef output,
                         OutputFiles &files) {
   Stage stage = options.stage;
-  // Converting what has been converted would only take time.
-  if (getStage(module) == Stage::Lowered)
-    options.stage = Stage::Vector;
+  options.stage = std::min(stage, Stage::Vector);
   mlir::PassManager passes(&context);
   buildLoweringPipeline(passes, options);
   context.check(passes.run(module));
+  if (stage > Stage::Vector && getStage(module) != Stage::Lowered) {
+    // The IR is at its largest here, and LLVM verifies what comes of it.
+    mlir::PassManager conversions(&context);
+    conversions.enableVerifier(false);
+    buildConversionPipeline(conversions);
+    context.check(conversions.run(module));
+  }
   // This stage is a stable format, which suits every target.
   if (stage == Stage::NN)
     module->removeAttr(kernel::targetAttr);

@@ -62,8 +62,11 @@ void mod::buildLoweringPipeline(mlir::OpPassManager &passes,
     return;
   passes.addPass(codegen::createConvertKernelToCpuPass());
   passes.addPass(codegen::createConvertKernelToGpuPass({options.allVariants}));
-  if (options.stage == Stage::Vector)
-    return;
+  if (options.stage != Stage::Vector)
+    buildConversionPipeline(passes);
+}
+
+void mod::buildConversionPipeline(mlir::OpPassManager &passes) {
   passes.addPass(codegen::createLegalizePass());
   passes.addPass(mlir::createCSEPass());
   for (auto create : conversions)

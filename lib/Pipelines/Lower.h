@@ -8,6 +8,8 @@
 namespace mod {
 
 void registerLowerPipeline();
+/// The end of the lowering pipeline, from the stage `vector` on.
+void buildConversionPipeline(mlir::OpPassManager &passes);
 
 /// The stage that `module` has reached, or is on its way to.
 Stage getStage(mlir::ModuleOp module);

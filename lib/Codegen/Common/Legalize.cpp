@@ -44,7 +44,11 @@ static mlir::LogicalResult approximateMath(mlir::Operation *code) {
         return llvm::is_contained(
             {"math.exp", "math.log", "math.tanh", "math.erf"}, name);
       });
-  return mlir::applyPatternsGreedily(code, std::move(patterns));
+  // Emitters leave no regions to simplify, and looking takes long.
+  return mlir::applyPatternsGreedily(
+      code, std::move(patterns),
+      mlir::GreedyRewriteConfig().setRegionSimplificationLevel(
+          mlir::GreedySimplifyRegionLevel::Disabled));
 }
 
 static void allowContraction(arith::ArithFastMathInterface op) {
