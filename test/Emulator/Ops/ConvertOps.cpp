@@ -36,6 +36,13 @@ static Bits floatToFloat(const Modes &m, Bits bits) {
              : result;
 }
 
+/// The commonest of those, in a form that vectorises.
+static Bits nearestBF16(Bits bits) {
+  return std::isnan(asFloat(bits))
+             ? 0x7FFF
+             : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 & 0xFFFF;
+}
+
 static Bits floatToInteger(const Modes &m, Bits bits) {
   double value = roundToInteger(readSource(m, bits), m.rounding);
   if (std::isnan(value))
@@ -102,6 +109,11 @@ static Handler floatToFloatHandler(Statement &s) {
     m.rounding =
         static_cast<Rounding>(s.needOneOf(twoModes ? "rn rz" : "rn rz rm rp"));
   }
+  if (to.packed && to.is(Format::BF16) && m.rounding == Rounding::Nearest &&
+      !m.relu)
+    return lanewise([](const Modes &, Bits a, Bits b) {
+      return nearestBF16(a) << 16 | nearestBF16(b);
+    });
   if (to.packed)
     return lanewise([](const Modes &m, Bits a, Bits b) {
       return floatToFloat(m, a) << 16 | floatToFloat(m, b);

@@ -11,9 +11,10 @@
 namespace emu {
 
 /// Turns the subnormals of `format` into zeros.
-inline double flushed(double value, Format format) {
-  double smallest = format == Format::F16 ? 0x1p-14 : 0x1p-126;
-  return std::abs(value) < smallest ? std::copysign(0.0, value) : value;
+template <typename T>
+T flushed(T value, Format format = Format::F32) {
+  T smallest = format == Format::F16 ? 0x1p-14 : 0x1p-126;
+  return std::abs(value) < smallest ? std::copysign(T(0), value) : value;
 }
 
 /// Applies .sat or .relu.

@@ -39,6 +39,12 @@ T extremum(const Modes &m, T a, T b) {
   return (a > b) == IsMax ? a : b;
 }
 
+/// `flag` is .approx, which multiplies by a reciprocal that underflows to zero.
+template <typename T>
+T divide(const Modes &m, T a, T b) {
+  return m.flag && std::abs(b) > 0x1p126F ? a * std::copysign(T(0), b) : a / b;
+}
+
 using Function = double (*)(const Modes &, double, double, double);
 
 enum class Precision : uint8_t {
@@ -74,9 +80,7 @@ constexpr Operation operations[] = {
     {"mad", 3, Precision::Rounded, "f32 f64", fusedMultiplyAdd},
     {"div", 2, Precision::Rounded, "f32 f64",
      [](const Modes &m, double a, double b, double) {
-       // div.approx multiplies by a reciprocal that underflows to zero.
-       return m.flag && std::abs(b) > 0x1p126 ? a * std::copysign(0.0, b)
-                                              : a / b;
+       return divide(m, a, b);
      }},
     {"rcp", 1, Precision::Rounded, "f32 f64",
      [](const Modes &, double a, double, double) { return 1 / a; }},
@@ -148,9 +152,26 @@ Handler plainF32Handler(std::string_view opcode) {
     return lanewise([](const Modes &, Bits a, Bits b, Bits c) {
       return fromFloat(std::fma(asFloat(a), asFloat(b), asFloat(c)));
     });
+  if (opcode == "neg")
+    return lanewise(
+        [](const Modes &, Bits a) { return fromFloat(-asFloat(a)); });
   if (opcode == "max")
     return lanewise([](const Modes &m, Bits a, Bits b) {
       return fromFloat(extremum<true>(m, asFloat(a), asFloat(b)));
+    });
+  return runGeneral;
+}
+
+/// Those that softmax and activations run on every element.
+Handler flushingF32Handler(const Statement &s) {
+  if (s.opcode == "ex2")
+    return lanewise([](const Modes &, Bits a) {
+      return fromFloat(flushed(std::exp2(asFloat(a))));
+    });
+  if (s.opcode == "div" && s.in.modes.flag)
+    return lanewise([](const Modes &m, Bits a, Bits b) {
+      return fromFloat(
+          flushed(divide(m, flushed(asFloat(a)), flushed(asFloat(b)))));
     });
   return runGeneral;
 }
@@ -198,8 +219,9 @@ bool emu::decodeFloatOp(Statement &s) {
 
   s.uniformOperands(operation->sources);
   s.in.rows.resize(4, zeroRow);
-  bool plain = type.is(Format::F32) && m.rounding == Rounding::Nearest &&
-               !m.ftz && !m.sat;
-  s.in.run = plain ? plainF32Handler(s.opcode) : runGeneral;
+  if (!type.is(Format::F32) || m.rounding != Rounding::Nearest || m.sat)
+    s.in.run = runGeneral;
+  else
+    s.in.run = m.ftz ? flushingF32Handler(s) : plainF32Handler(s.opcode);
   return true;
 }
