@@ -110,7 +110,9 @@ def write(name, folder):
     return path, feed, run_onnxruntime(path, feed)["y"], tolerance
 
 
-def write_transformer(folder, masks, head="y = Identity(h)", embed="x0 = Gather(table, ids)"):
+def write_transformer(
+    folder, masks, head="y = Identity(h)", embed="x0 = Gather(table, ids)", bias="bias = Where(shown, zero, lowest)"
+):
     """Two blocks from `ids` and `mask` to `h`. `masks` makes `shown` of them, of `length`, `at` and `queries`."""
     blocks = "".join(
         f"n{i} = LayerNormalization(x{i}, scale); q{i} = MatMul(n{i}, wq{i}); k{i} = MatMul(n{i}, wk{i});"
@@ -122,7 +124,7 @@ def write_transformer(folder, masks, head="y = Identity(h)", embed="x0 = Gather(
     )
     text = f"""main (int64[B, S] ids, int64[B, S] mask) => (y) {{
         shape = Shape(ids); length = Gather(shape, step); at = Range(start, length, step);
-        queries = Unsqueeze(at, last); {embed}; {masks}; bias = Where(shown, zero, lowest);
+        queries = Unsqueeze(at, last); {embed}; {masks}; {bias};
         {blocks} h = Identity(x2); {head} }}"""
     matrices = draw(8, 8, 8) / 3
     weights = {f"w{name}{i}": matrices[4 * i + j] for i in range(2) for j, name in enumerate("qkvo")}

@@ -77,6 +77,17 @@ def test_a_mask_that_an_input_opens_does_not_decode(tmp_path):
     assert_refused(f"mod-compile {path} --decode -o {tmp_path}/model.so", "input 'mask' can let a token see later ones")
 
 
+def test_padding_that_is_added_to_a_causal_mask_decodes(tmp_path):
+    """As in GPT-2's eager attention, where a mask of 2 would cancel the causal one."""
+    bias = (
+        "c = Where(shown, zero, lowest); d = Sub(step, mask); f = Cast<to = 1>(d); u = Unsqueeze(f, middle);"
+        "padding = Mul(u, lowest); bias = Add(c, padding)"
+    )
+    path, ids = write_transformer(tmp_path, CAUSAL, bias=bias), np.arange(10).reshape(2, 5)
+    feed = {"ids": ids, "mask": np.ones_like(ids)}
+    assert_close(build(path, "--decode").append(**feed)["y"], run_onnxruntime(path, feed)["y"])
+
+
 def test_a_length_that_is_only_a_stride_keeps_sequences_in_one_batch(tmp_path):
     masks = (
         "n = Gather(shape, start); r = Range(start, n, step); u = Unsqueeze(r, last); o = Mul(u, length);"

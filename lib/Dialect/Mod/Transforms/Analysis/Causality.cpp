@@ -83,5 +83,10 @@ void mod::checkCausal(ArrayRef<Value> masks) {
                            argument.getArgNumber()),
               "' can let a token see later ones, so the model is not causal; "
               "compile it without --decode");
+      // An input whose zeros hide even a token's own key marks padding. It
+      // holds no 2, which would turn GPT-2's (1 - mask) * min into a bonus.
+      if (llvm::any_of(masks,
+                       [&](Value mask) { return hidesKey(mask, 0, 0, sizes); }))
+        break;
     }
 }
