@@ -76,3 +76,15 @@ func.func @main(%x: !x) -> !x {
   %y = nn.attention %x, %x, %x {scale = 0.125 : f32} : (!x, !x, !x) -> !x
   return %y : !x
 }
+
+// -----
+
+// A third consumer would have no registers for a second mask.
+// CHECK:      func private @attention_
+// CHECK-SAME: variants = [#kernel.gpu<blocks = <{{[^>]*}}>, threads = 384,
+!x = tensor<1x?x2x64xbf16, #nn.dims<1, S, 2, 64>>
+!mask = tensor<1x1x1x?xi1, #nn.dims<1, 1, 1, S>>
+func.func @main(%x: !x, %first: !mask, %second: !mask) -> !x {
+  %y = nn.attention %x, %x, %x masks %first, %second {scale = 1.0 : f32} : (!x, !x, !x, !mask, !mask) -> !x
+  return %y : !x
+}

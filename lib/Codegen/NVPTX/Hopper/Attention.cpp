@@ -204,18 +204,24 @@ void Attention::emit() {
       });
 }
 
+/// With narrow heads, softmax takes as long as the products, and a third
+/// consumer hides more of it. That leaves the producer too few registers to
+/// copy, and each consumer 160: too few for lengths that are not arguments, or
+/// for a mask of several terms.
+static bool fitsThree(kernel::AttentionOp op, const Inputs &inputs) {
+  return getWidest(op) <= 64 && getSpanSize(op) == 128 &&
+         !kernel::ScoreCap(op) && inputs.queries.tensor && inputs.keys.tensor &&
+         inputs.values.tensor && inputs.values.endsAtLimit &&
+         llvm::hasSingleElement(op.getLimit().front()) &&
+         llvm::range_size(op.getMask().getOps<kernel::LoadOp>()) <= 1;
+}
+
 SmallVector<Variant> hopper::getVariants(kernel::AttentionOp op,
                                          TargetAttr target) {
   Inputs inputs(op, target);
-  // With narrow heads, softmax takes as long as the products, and a third
-  // consumer hides more of it. That leaves each of them 160 registers, and the
-  // producer too few to copy.
-  bool fitsThree = getWidest(op) <= 64 && getSpanSize(op) == 128 &&
-                   !kernel::ScoreCap(op) && inputs.queries.tensor &&
-                   inputs.keys.tensor && inputs.values.tensor &&
-                   inputs.values.endsAtLimit;
   SmallVector<Variant> variants;
-  for (int64_t consumers = fitsThree ? 3 : 2; consumers >= 2; --consumers) {
+  for (int64_t consumers = fitsThree(op, inputs) ? 3 : 2; consumers >= 2;
+       --consumers) {
     int64_t owned = consumers * warpgroupRows;
     Dim items = getExtent(op.getBatches()) *
                 ceilDiv(getExtent(op.getQueries()), owned) * op.getHeads();

@@ -274,8 +274,11 @@ static bool isWorthStoring(Operation *op, const Demand &demand) {
   if (llvm::isa<TakeRowsOp>(op))
     return isFloat(op->getResult(0)) && !demand.allMasks &&
            !op->getOperand(0).getDefiningOp<AppendOp>();
+  // A product's tiles would keep an address for each input, in each of their
+  // rows.
   if (llvm::isa<ConcatOp>(op))
-    return (demand.anyProduct && demand.kernels.size() > 1) ||
+    return (demand.anyProduct &&
+            (demand.kernels.size() > 1 || op->getNumOperands() > 2)) ||
            demand.concats >= mostInlinedConcats;
   if (isReduction(op))
     return !demand.isDirect || demand.kernels.size() > 1;

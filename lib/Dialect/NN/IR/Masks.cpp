@@ -43,8 +43,11 @@ bool nn::isSharp(Value mask) {
     return isBool(mask);
   if (std::optional<double> addend = getSplat(mask))
     return *addend == 0 || *addend == -HUGE_VAL;
+  // ViT's eager attention selects by a condition that always holds.
   if (MapOp select = getMap(mask, Fn::Select))
-    return llvm::all_of(select.getInputs().drop_front(), isSharp);
+    return isSharp(select.getInputs()[1]) &&
+           (isSharp(select.getInputs()[2]) ||
+            getSplat(select.getInputs()[0]).value_or(0) != 0);
   Operation *op = mask.getDefiningOp();
   return isView(op) && isSharp(op->getOperand(0));
 }
