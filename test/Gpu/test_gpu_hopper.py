@@ -9,10 +9,12 @@ import test_gpu_decode as decoding
 import test_gpu_gradients as gradients
 import test_gpu_kernels as kernels
 import test_gpu_models as models
+from device import DeviceRun
 from emulated import PTXAS, ROUNDING, TILINGS, Library, count, round_to
 
 import mod_mlir
 from harness import TOLERANCE, build, draw, rewrite, write_text_model
+from mod_mlir._cuda import primary_context
 from mod_mlir._tools import run_tool
 from transformer import Config, make_inputs, write
 
@@ -52,6 +54,17 @@ def test_as_on_sm_80(case, tmp_path):
 def compile_product(tmp_path, w):
     text = f"main (float[M, {len(w)}] x) => (y) {{ y = MatMul(x, w) }}"
     return Library(write_text_model(tmp_path / "m.onnx", text, weights={"w": w}), "bf16")
+
+
+def test_sizes_that_a_launch_cannot_hold_are_refused(tmp_path):
+    text = "main (float16[M, 8] x) => (y) { y = MatMul(x, w) }"
+    library = Library(write_text_model(tmp_path / "m.onnx", text, weights={"w": np.eye(8, dtype="f2")}), "f16")
+    with primary_context():
+        run = DeviceRun(library.load(), {"x": np.ones((1, 8), "f2")})
+        for rows, excess in [(2**31, f"has an axis of {2**31}"), (2**40, f"would take {2**34} blocks")]:
+            run.inputs[0].shape[0] = run.outputs[0].shape[0] = rows
+            with pytest.raises(mod_mlir.Error, match=f"the inputs are too large: node '.*' {excess}"):
+                run.queue()
 
 
 def test_a_block_on_each_multiprocessor_takes_its_share_of_the_tiles(tmp_path):

@@ -130,6 +130,9 @@ def test_code_that_does_not_load_is_explained(path, edit, monkeypatch):
     line = edit("ex2.approx", "ex3.approx")
     with pytest.raises(mod_mlir.Error, match=f"edited.ptx failed with CUDA_ERROR_INVALID_PTX: .*PTX line {line}:"):
         mod_mlir.load(path)
+    edit(".version 8.0", ".version 99.0")
+    with pytest.raises(mod_mlir.Error, match=r"driver is too old: the library needs one for CUDA 12\.0"):
+        mod_mlir.load(path)
     edit("join_", "other_")
     with pytest.raises(mod_mlir.Error, match=r"finding kernel join_\d+_v0 failed with CUDA_ERROR_NOT_FOUND"):
         mod_mlir.load(path)
@@ -189,6 +192,12 @@ def test_no_driver(path):
     if "needs NVIDIA's driver" not in message and ctypes.util.find_library("cuda"):
         pytest.skip("this machine has a driver")
     assert status == MOD_UNSUPPORTED_DEVICE and "needs NVIDIA's driver" in message
+
+
+def test_a_driver_that_lacks_a_call(path, tmp_path):
+    shutil.copy(path, tmp_path / "libcuda.so.1")  # Any library will do.
+    status, message = load_in_new_process(path, LD_LIBRARY_PATH=str(tmp_path))
+    assert status == MOD_UNSUPPORTED_DEVICE and "driver is too old: it lacks cuInit" in message
 
 
 def test_a_bad_tiling_is_refused(path, monkeypatch):
