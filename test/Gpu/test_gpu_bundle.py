@@ -106,7 +106,8 @@ def test_goals_are_ratios_of_jobs_that_passed():
     jobs["matmul-8x8:9:sm_90a"]["microseconds_by_tiling"] = {"0": 8, "1": 10}
     jobs["attention-causal-1x8:9:sm_90a"]["status"] = "failed"
     jobs["step:512:sm_90a"]["share_of_bandwidth"] = 0.5
-    assert [goal[1:] for goal in find_goals(jobs, "sm_90a")] == [(0.75, 0.9), (0.5, 0.8), (1.25, 1.2), (1.75, 1.65)]
+    goals = find_goals(jobs, "sm_90a", "8x2048")
+    assert [goal[1:] for goal in goals] == [(0.75, 0.9), (0.5, 0.8), (1.25, 1.2), (1.75, 1.65)]
 
 
 def test_a_hang_or_a_crash_fails_only_its_job():

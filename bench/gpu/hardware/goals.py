@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 from workers import Result
 
-# Eight sequences of 2,048 tokens.
-BATCH = (8, 2048)
-
 
 class Goal(NamedTuple):
     name: str
@@ -15,7 +12,7 @@ class Goal(NamedTuple):
     wanted: float
 
 
-def find_goals(jobs: Mapping[str, Result], target: str) -> Iterator[Goal]:
+def find_goals(jobs: Mapping[str, Result], target: str, batch: str) -> Iterator[Goal]:
     times = {
         job: each["microseconds"] for job, each in jobs.items() if each["status"] == "passed" and "microseconds" in each
     }
@@ -29,7 +26,7 @@ def find_goals(jobs: Mapping[str, Result], target: str) -> Iterator[Goal]:
         elif case.startswith(("matmul", "attention")) and "gelu" not in case and f"{case}:torch" in times:
             tuned = min([ours, *jobs[job].get("microseconds_by_tiling", {}).values()])
             yield Goal(f"{case}, of PyTorch's speed", times[f"{case}:torch"] / tuned, 0.9)
-        elif case.endswith(f":routed:{BATCH[0]}x{BATCH[1]}"):
+        elif case.endswith(f":routed:{batch}"):
             rivals = {"torch.compile": (f"{case}:torch.compile", 1.2), "dense": (job.replace("routed", "dense"), 1.65)}
             for name, (rival, wanted) in rivals.items():
                 if rival in times:

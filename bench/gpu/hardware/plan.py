@@ -21,6 +21,11 @@ class Plan:
         return TARGETS if self.capability == 90 else TARGETS[1:]
 
     @property
+    def batch(self) -> str:
+        """The sequences and tokens at which the blocks' goals are set."""
+        return f"2x{self.lengths[0]}" if self.is_rehearsal else "8x2048"
+
+    @property
     def torch_device(self) -> str:
         """The emulator cannot load PyTorch's kernels."""
         return "cpu" if self.is_rehearsal else "cuda"

@@ -1,4 +1,26 @@
-"""Checks and times mod-mlir on this machine's GPU, within ten minutes. The slow peers are a run of their own."""
+"""Checks and times mod-mlir on this machine's GPU, within ten minutes. The slow peers are a run of their own.
+
+  sm_90a, sm_80  The numerical checks of test/Gpu, in each variant and again from a graph. Of a large output, the bundle
+                 keeps an even sample, and the rest must be finite. Both targets have cubins for an H100; another GPU
+                 runs sm_80's PTX.
+  calibration    The emulator's calibration cases.
+  runtime        Streams, captures, threads and bad indices.
+  torch          DLPack, and mod_mlir.torch on CUDA tensors, eager and under torch.cuda.graph.
+  kernels        Times matmuls, attention and a norm in each variant, beside torch.mm or SDPA's fastest back end.
+  blocks         Tunes and times GPT-2 small's 12 blocks and two of Llama-3-8B's, dense and routed.
+  step           Times a decoding step of 32 such Llama blocks, and a copy.
+  ncu            The kernels' throughput, occupancy and stalls.
+  memcheck, racecheck, synccheck
+                 The matmul and attention checks in bf16, under compute-sanitizer.
+  peers          Only if named: the blocks again, beside eager PyTorch, torch.compile, ONNX Runtime and TensorRT.
+
+A step is passed, failed, incomplete if its time ran out, or skipped. One with a tool may be not installed, or refused
+if the tool fails on an empty kernel. The exit status is 1 if any failed or is incomplete. A fault or a hang costs one
+job, which after a fault runs again with blocking launches, to name the kernel.
+
+To time an idea, copy kernels/KERNEL/sm_90a.ptx to a new name there, and edit it. One comes with the bundle: attention
+whose consumers take no turns. `bundle --compiler NAME PATH` adds the libraries of another build.
+"""
 
 import argparse
 import json
@@ -62,7 +84,7 @@ class Report:
     def count(self, step: str) -> Counter[str]:
         return Counter(result["status"] for job, result in self.steps[step]["jobs"].items() if job != PROBE)
 
-    def summarize(self, target: str) -> None:
+    def summarize(self, plan: Plan) -> None:
         rows: dict[str, dict[str, str]] = {}
         for step in self.steps.values():
             for job, result in step["jobs"].items():
@@ -74,7 +96,8 @@ class Report:
             print("\nMicroseconds" + " on the emulator, which say nothing of a GPU" * self.header["rehearsal"])
         for row, times in rows.items():
             print(f"{row:30}", ", ".join(f"{column} {each}" for column, each in times.items()))
-        goals = list(find_goals({job: r for step in self.steps.values() for job, r in step["jobs"].items()}, target))
+        jobs = {job: result for step in self.steps.values() for job, result in step["jobs"].items()}
+        goals = list(find_goals(jobs, plan.targets[0], plan.batch))
         self.header["goals"] = [goal._asdict() for goal in goals]
         self.write()
         print()
@@ -118,7 +141,7 @@ def parse_arguments() -> argparse.Namespace:
             raise argparse.ArgumentTypeError(f"expected a whole number from {least}, got '{text}'")
         return int(text)
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--results", type=Path, default=Path(), metavar="FOLDER", help="where to write results.json")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=[name for name in STEPS if name != "peers"])
     parser.add_argument("--lengths", nargs="+", type=partial(at_least, 8), help="the tokens to time: 1024 and 8192")
@@ -152,7 +175,7 @@ def main() -> int:
         report.begin(name)
         status = run_step(name, plan, report, deadline)
         report.end(name, status, time.monotonic() - start)
-    report.summarize(plan.targets[0])
+    report.summarize(plan)
     return any(step["status"] in ("failed", "incomplete") for step in report.steps.values())
 
 

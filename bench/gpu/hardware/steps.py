@@ -11,7 +11,6 @@ import checks
 import kernel_times
 import replay
 import step_times
-from goals import BATCH
 from plan import TARGETS, Plan
 from scenarios import SCENARIOS
 from workers import Result
@@ -109,8 +108,7 @@ def run_in_torch(plan: Plan, job: str) -> Result:
 def list_blocks(peers: tuple[str, ...], plan: Plan) -> list[str]:
     """The goals' batch comes first. Llama has no other size, and only sm_90a and PyTorch run it."""
     runtimes = (*plan.targets[:1], *peers) if peers else plan.targets
-    batch = f"2x{plan.lengths[0]}" if plan.is_rehearsal else f"{BATCH[0]}x{BATCH[1]}"
-    cases = [("gpt2", batch), ("llama", batch), *(("gpt2", f"1x{length}") for length in plan.lengths)]
+    cases = [("gpt2", plan.batch), ("llama", plan.batch), *(("gpt2", f"1x{length}") for length in plan.lengths)]
     return [
         f"{name}:{form}:{size}:{runtime}"
         for runtime in runtimes
