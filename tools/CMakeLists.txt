@@ -6,4 +6,6 @@ foreach(tool mod-opt mod-compile mod-run)
 endforeach()
 
 find_package(Python3 COMPONENTS Interpreter)
-configure_file(mod-fit/mod-fit.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/mod-fit @ONLY)
+foreach(tool mod-fit mod-infer)
+  configure_file(${tool}/${tool}.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${tool} @ONLY)
+endforeach()

@@ -6,6 +6,7 @@ from ._device import DeviceArray
 from ._fit import FitResult, fit
 from ._model import Model, compile, load
 from ._ports import Port
+from ._pretrained import Pretrained, from_pretrained
 from ._session import Launch
 from ._tools import CompilerWarning, Error, add_experts, convert
 
@@ -18,11 +19,13 @@ __all__ = [
     "Launch",
     "Model",
     "Port",
+    "Pretrained",
     "add_experts",
     "compare",
     "compile",
     "convert",
     "describe",
     "fit",
+    "from_pretrained",
     "load",
 ]

@@ -65,13 +65,14 @@ def _exporting(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 def _name_dimensions(graph: Any, tensors: Sequence[Tensor]) -> None:
-    """First axes that are equal in the example become one symbol, and so do second axes."""
-    symbols: list[dict[int, str]] = [{}, {}]
+    """First axes that are equal in the example become one symbol, and so do later axes."""
+    symbols: dict[str, dict[int, str]] = {"batch": {}, "sequence": {}}
     for value, tensor in zip(graph.inputs, tensors, strict=True):
         dims = list(value.shape)
-        for axis, (stem, size) in enumerate(zip(("batch", "sequence"), tensor.shape, strict=False)):
+        for axis, size in enumerate(tensor.shape):
+            known = symbols[stem := "sequence" if axis else "batch"]
             if not isinstance(dims[axis], int):
-                dims[axis] = symbols[axis].setdefault(size, f"{stem}_{len(symbols[axis])}" if symbols[axis] else stem)
+                dims[axis] = known.setdefault(size, f"{stem}_{len(known)}" if known else stem)
         value.shape = type(value.shape)(dims)
 
 
@@ -104,8 +105,13 @@ def _restore_parameters(graph: Any, model: nn.Module) -> set[str]:
     return used
 
 
-def export(model: nn.Module, example: Example, path: Path, dropout: bool) -> set[str]:
-    """Writes `model` as ONNX, and returns the names of the parameters that it uses."""
+def export(
+    model: nn.Module, example: Example, path: Path, dropout: bool, axes: Mapping[str, Sequence[int]] | None = None
+) -> set[str]:
+    """Writes `model` as ONNX, and returns the names of the parameters that it uses.
+
+    An input's first two axes may vary, unless `axes` has others for it.
+    """
     arguments = _name_arguments(model, example)
     inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     constants = {name: value for name, value in arguments.items() if name not in inputs}
@@ -114,7 +120,8 @@ def export(model: nn.Module, example: Example, path: Path, dropout: bool) -> set
     # The exporter takes a size of 1 for a constant, and one tensor given twice for one input.
     copies = 2 if all(tensor.shape[:1] == (1,) for tensor in inputs.values()) else 1
     tensors = tuple(torch.cat([each] * copies) if each.ndim else each.clone() for each in inputs.values())
-    shapes = tuple(dict.fromkeys(range(min(tensor.ndim, 2)), torch.export.Dim.AUTO) for tensor in tensors)
+    varying = ((axes or {}).get(name, range(min(tensor.ndim, 2))) for name, tensor in inputs.items())
+    shapes = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in varying)
     flat = _Flat(model, list(inputs), constants, positional=not isinstance(example, Mapping))
     with _exporting(model, training=False), torch.no_grad():
         outputs = list(flat(*tensors))
