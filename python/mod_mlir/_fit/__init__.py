@@ -2,9 +2,11 @@
 
 `run` leads through the stages: `teacher` opens the model and `sources` the user's files, `survey` measures each unit,
 `plan` spends the budget, `trials` corrects both, `student` distils, `scores` judges, and `report` shows the outcome.
-`prompt` has the stages of --route=prompt.
+`prompt` has the stages of --route=prompt, and `speech` those for Whisper. `folder` wraps them for a model's name.
 """
 
+import os
+from pathlib import Path
 from typing import Any
 
 from .._tools import Error, PathLike
@@ -21,9 +23,17 @@ def fit(source: PathLike, target: PathLike, **options: Any) -> FitResult:
     """
     settings = Options(**options)
     try:
-        from .prompt.run import PromptRun
-        from .run import Run
+        if os.path.isfile(source) or (Path(source).suffix in (".onnx", ".mlir") and not os.path.isdir(source)):
+            return _fit_file(source, target, settings)
+        from .folder import fit_repository
 
-        return (PromptRun if settings.route == "prompt" else Run)(source, target, settings).execute()
+        return fit_repository(source, target, settings, _fit_file)
     except ModuleNotFoundError as error:
         raise Error(f"fitting needs the module {error.name}: pip install 'mod-mlir[fit]'") from None
+
+
+def _fit_file(source: PathLike, target: PathLike, options: Options) -> FitResult:
+    from .prompt.run import PromptRun
+    from .run import Run
+
+    return (PromptRun if options.route == "prompt" else Run)(source, target, options).execute()

@@ -4,6 +4,7 @@ import hashlib
 import mmap
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from .._files import get_weights_path
@@ -15,6 +16,12 @@ _LONGEST_NAME = 255
 
 def follow(path: Path) -> Path:
     return Path(os.path.realpath(path))
+
+
+def list_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """All under it that are not hidden."""
+    visible = (f for f in folder.rglob("*") if not any(part[0] == "." for part in f.relative_to(folder).parts))
+    return sorted(f for f in visible if f.suffix.lower() in suffixes and f.is_file())
 
 
 def name_checkpoint(target: Path) -> Path:

@@ -16,6 +16,7 @@ from .._tools import Error, PathLike
 from ..torch._kernels import get_type
 from .data import Batch, Source
 from .options import Options
+from .paths import list_files
 from .rows import Chat, Row, read_rows
 from .teacher import Teacher
 
@@ -162,8 +163,7 @@ class Images(Source):
             names = [port.name for port in teacher.inputs]
             raise Error(f"{path} is a folder, which should hold images, but the model takes {names}")
         self._port = teacher.inputs[0]
-        visible = (f for f in path.rglob("*") if not any(part[0] == "." for part in f.relative_to(path).parts))
-        self._files = sorted(f for f in visible if f.suffix.lower() in _IMAGE_SUFFIXES and f.is_file())
+        self._files = list_files(path, _IMAGE_SUFFIXES)
         if not self._files:
             raise Error(f"{path} holds no images: expected files that end in {', '.join(_IMAGE_SUFFIXES)}")
         self._processor = _load_pretrained("AutoImageProcessor", "processor", options.processor, path)
