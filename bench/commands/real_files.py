@@ -17,7 +17,7 @@ import transformers
 import mod_mlir
 from measure.agreement import TOLERANCE, Feed, find_model_error
 from mod_mlir._tools import run_tool
-from models.hub import CACHE, export, export_with_optimum
+from models.hub import CACHE, export_with_optimum
 from runtimes.sessions import open_in_onnxruntime
 
 DEBERTA = "DeBERTa-v3, random"
@@ -53,9 +53,19 @@ def find_source(name: str) -> str:
     return str(folder)
 
 
+class FirstOutput(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, model: Any, inputs: list[str]) -> None:
+        super().__init__()
+        self.model, self.inputs = model, inputs
+
+    def forward(self, tensors: list[torch.Tensor]) -> Any:
+        return self.model(**dict(zip(self.inputs, tensors, strict=True)))[0]
+
+
 def export_with_torch(source: str, class_name: str, path: Path, dynamo: bool) -> None:
+    """With the exporter's own defaults, as a user's file would be."""
     # The dynamo exporter cannot decompose T5's fused attention, nor TorchScript's Whisper's decoder without a mask.
-    options = {"attn_implementation": "eager"} if dynamo and "t5" in source else {}
+    options: dict[str, Any] = {"attn_implementation": "eager"} if dynamo and "t5" in source else {}
     model = getattr(transformers, class_name).from_pretrained(source, dtype=torch.float32, **options)
     model.config.use_cache, ids = False, torch.arange(5, 19).reshape(2, 7)
     example = {
@@ -68,8 +78,13 @@ def export_with_torch(source: str, class_name: str, path: Path, dynamo: bool) ->
     }[model.main_input_name]
     if model.config.is_encoder_decoder:
         example["decoder_input_ids"] = ids[:, :5].clone()
+    lengths = {name: {1: "targets" if name.startswith("decoder") else "sequence"} for name in example}
+    axes = {name: {0: "batch"} | (lengths[name] if value.ndim == 2 else {}) for name, value in example.items()}
+    options = {"input_names": list(example), "output_names": ["output"], "opset_version": 18, "external_data": False}
+    options |= {"dynamic_shapes": (list(axes.values()),)} if dynamo else {"dynamic_axes": axes}
     with contextlib.redirect_stdout(sys.stderr):
-        export(model, example, path, dynamo)
+        whole = FirstOutput(model, list(example)).eval()
+        torch.onnx.export(whole, (list(example.values()),), path, dynamo=dynamo, verbose=False, **options)
 
 
 def export_files(name: str, exporter: str, folder: Path) -> list[Path]:

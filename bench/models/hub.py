@@ -3,9 +3,9 @@
 import os
 import subprocess
 import sysconfig
+import tempfile
 import venv
 from pathlib import Path
-from typing import Any
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "mod-mlir-models"
 
@@ -18,54 +18,33 @@ MODELS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "DistilBertForSequenceClassification",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "LlamaForCausalLM",
 }
-OPTIMUM_PACKAGE = "optimum-onnx==0.1.0"
+OPTIMUM_PACKAGES = "optimum-onnx==0.1.0", "sentence-transformers<6"
 # Its transformers decorate DeBERTa's helpers with what PyTorch has dropped.
-OPTIMUM_CALL = """
+OPTIMUM_PRELUDE = """
 import sys, torch
 torch.jit.script = lambda function: function
+"""
+OPTIMUM_EXPORT = """
 from optimum.exporters.onnx import main_export
-main_export(*sys.argv[1:], do_validation=False)
+main_export(*sys.argv[1:], do_validation=False, library_name="transformers")
 """
 
 
-def export(model: Any, example: dict[str, Any], path: Path, dynamo: bool = True) -> None:
-    """Exports the first output of `model(**example)`, with symbolic batch and sequence."""
-    import torch
-
-    class FirstOutput(torch.nn.Module):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def forward(self, tensors: list[torch.Tensor]) -> Any:
-            return self.model(**dict(zip(example, tensors, strict=True)))[0]
-
-    lengths = {name: {1: "targets" if name.startswith("decoder") else "sequence"} for name in example}
-    axes = {name: {0: "batch"} | (lengths[name] if value.ndim == 2 else {}) for name, value in example.items()}
-    dynamic: dict[str, Any] = {"dynamic_shapes": (list(axes.values()),)} if dynamo else {"dynamic_axes": axes}
-    partial = path.with_suffix(".partial")
-    torch.onnx.export(
-        FirstOutput().eval(),
-        (list(example.values()),),
-        partial,
-        input_names=list(example),
-        output_names=["output"],
-        opset_version=18,
-        dynamo=dynamo,
-        external_data=False,
-        verbose=False,
-        **dynamic,
-    )
-    partial.rename(path)
+def run_with_optimum(script: str, *arguments: str | Path) -> str:
+    """What it prints. Optimum needs older transformers than ours, so it gets an environment that borrows all else."""
+    home = CACHE / "optimum"
+    python, stamp, packages = home / "bin/python", home / "installed", " ".join(OPTIMUM_PACKAGES)
+    if not stamp.exists() or stamp.read_text() != packages:
+        venv.create(home, with_pip=True)
+        Path(sysconfig.get_path("purelib", vars={"base": home}), "ours.pth").write_text(sysconfig.get_path("purelib"))
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *OPTIMUM_PACKAGES], check=True, capture_output=True)
+        stamp.write_text(packages)
+    command = [python, "-c", OPTIMUM_PRELUDE + script, *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
 def export_with_optimum(source: str, task: str, folder: Path) -> None:
-    """It needs older transformers than ours, so it gets an environment that borrows all else."""
-    if not (python := CACHE / "optimum/bin/python").with_name("optimum-cli").exists():
-        venv.create(home := python.parents[1], with_pip=True)
-        Path(sysconfig.get_path("purelib", vars={"base": home}), "ours.pth").write_text(sysconfig.get_path("purelib"))
-        subprocess.run([python, "-m", "pip", "install", "--quiet", OPTIMUM_PACKAGE], check=True, capture_output=True)
-    subprocess.run([python, "-c", OPTIMUM_CALL, source, folder, task], check=True, capture_output=True, text=True)
+    run_with_optimum(OPTIMUM_EXPORT, source, folder, task)
 
 
 def fetch(name: str, class_name: str | None = None) -> Path:
@@ -82,13 +61,18 @@ def fetch(name: str, class_name: str | None = None) -> Path:
     import torch
     import transformers
 
+    from mod_mlir._pretrained.pytorch import export_first_output
+
     model = getattr(transformers, class_name).from_pretrained(name, dtype=torch.float32)
     model.config.use_cache = False
     example = {"input_ids": torch.arange(14).reshape(2, 7), "attention_mask": torch.ones(2, 7, dtype=torch.int64)}
     if model.main_input_name == "pixel_values":
         example = {"pixel_values": torch.zeros(2, 3, model.config.image_size, model.config.image_size)}
     CACHE.mkdir(parents=True, exist_ok=True)
-    export(model, example, path)
+    with tempfile.TemporaryDirectory(dir=CACHE) as partial:
+        export_first_output(model, example, "output", Path(partial, path.name))
+        for file in sorted(Path(partial).iterdir(), reverse=True):  # The model follows its external data.
+            file.rename(CACHE / file.name)
     return path
 
 
