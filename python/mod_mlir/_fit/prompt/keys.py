@@ -64,13 +64,15 @@ class Projections:
 
     def read(self, batch: Batch, needed: Needed) -> Rows:
         """What the blocks project, where their attention is skipped."""
-        outputs = self._run(self._model, batch, needed)
+        return self._pick(self._run(self._model, batch, needed), needed)
+
+    def read_dense(self, batch: Batch, needed: Needed) -> Rows:
+        """What the dense model projects in the same places."""
+        return self._pick(self._run(self._model, batch, frozenset(self._units.costs)), needed)
+
+    def _pick(self, outputs: Mapping[str, Tensor], needed: Needed) -> Rows:
         skipped = (unit.block for unit in self._units.get_skipped(needed) if unit.kind != "mlp")
         return {block: outputs[self._names[block]] for block in skipped}
-
-    def read_dense(self, batch: Batch) -> Rows:
-        outputs = self._run(self._model, batch, frozenset(self._units.costs))
-        return {block: outputs[name] for block, name in self._names.items()}
 
     def add_up(self, lessons: Iterable[tuple[Batch, Rows]], needed: Needed) -> dict[int, Sums]:
         sums: dict[int, Sums] = {}
@@ -108,7 +110,7 @@ class Projections:
         errors: dict[str, list[Tensor]] = {stem: [] for stem in matrices}
         for batch in batches:
             inputs += self._run(model, batch, needed).values()
-            dense = self.read_dense(batch)
+            dense = self.read_dense(batch, needed)
             for block, rows in self.read(batch, needed).items():
                 for stem, copy in self.get_matrices(block).items():
                     errors[stem].append(extend(rows) @ matrices[stem] - extend(dense[block]) @ copy)

@@ -25,10 +25,10 @@ from .student import Student
 from .windows import Lengths, Window, Windows
 
 # Shares of the time.
-_SURVEYING, _SWAPPING, _REGRESSING, _SCORING = 0.13, 0.08, 0.07, 0.08
-# The share of a string's tokens that a model may fail to copy beyond the dense one. The search's rough regression may
-# lose more, since training wins that back.
-_MOST_LOST, _MOST_LOST_UNTRAINED = 0.03, 0.5
+_SURVEYING, _SWAPPING, _REGRESSING, _SCORING = 0.09, 0.05, 0.22, 0.06
+# The share of a string's tokens that a model may fail to copy beyond the dense one. The search may lose more, since
+# a longer regression and training win that back.
+_MOST_LOST, _MOST_LOST_UNTRAINED = 0.03, 0.15
 # The share of the time that is kept for a round with one unit more, if that is enough for one.
 _RESERVE = 0.35
 _MOST_REGRESSED, _ROUTER_WINDOWS, _MOST_SCORED, _WINDOWS_PER_STEP = 600, 6, 96, 2
@@ -72,6 +72,7 @@ class PromptRun(Job):
             self._search.worths = self._state.worths
             clock.add(self._state.elapsed - clock.elapsed)
             clock.show(f"resuming from {self._checkpoint.path}")
+            self._search.sharpen(self._judge, frozenset(self._state.needed))
         else:
             self._state = self._plan()
         return self._finish(self._train_until_it_copies())
@@ -83,9 +84,9 @@ class PromptRun(Job):
         flops = self._options.flops or self._units.count_flops(needed)
         deque(clock.ration(search.survey(needed), _SURVEYING, "measuring the units"), maxlen=0)
         needed = deque(clock.ration(search.improve(needed, flops), _SWAPPING, "trying plans"), maxlen=1)[0]
-        if search.measure(needed).lost_copies > _MOST_LOST_UNTRAINED:
-            clock.show("adding units, for copying")
-            needed = search.complete(needed, lambda verdict: verdict.lost_copies <= _MOST_LOST_UNTRAINED)
+        clock.show("finding the units that copying needs")
+        search.sharpen(self._judge, needed)
+        needed = search.complete(needed, lambda verdict: verdict.lost_copies <= _MOST_LOST_UNTRAINED)
         return _State(sorted(needed), flops, search.worths)
 
     def _save(self) -> None:
@@ -97,7 +98,7 @@ class PromptRun(Job):
         keys, units, lengths = self._keys, self._units, self._lengths
         batches = self._windows.sample(lengths.short, lengths.longest)
         regressed = self._clock.ration(itertools.islice(batches, _MOST_REGRESSED), _REGRESSING, "regressing the keys")
-        sums = keys.add_up(((batch, keys.read_dense(batch)) for batch in regressed), needed)
+        sums = keys.add_up(((batch, keys.read_dense(batch, needed)) for batch in regressed), needed)
         self._clock.show("compiling the routed model")
         share = 1 - (1 - self._state.flops) / (1 - units.count_flops(needed))
         share = share if share >= _LEAST_SHARE else 0.0

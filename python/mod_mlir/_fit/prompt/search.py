@@ -19,7 +19,8 @@ from .keys import Projections, split
 from .plan import Needed, Units
 from .windows import Lengths, Windows
 
-_REGRESSED_WINDOWS, _JUDGED_WINDOWS = 12, 6
+# A few windows rank plans well enough. It takes many more to say whether one of them copies.
+_REGRESSED_WINDOWS, _JUDGED_WINDOWS, _MORE_REGRESSED_WINDOWS = 12, 6, 16
 # So many units are tried for each one that is added or dropped.
 _RUNNERS_UP = 3
 
@@ -28,10 +29,10 @@ class Search:
     def __init__(
         self, teacher: Teacher, tutor: Tutor, units: Units, keys: Projections, windows: Windows, lengths: Lengths
     ) -> None:
-        self._units, self._keys = units, keys
+        self._units, self._keys, self._windows, self._lengths = units, keys, windows, lengths
         batches = list(itertools.islice(windows.sample(lengths.short), _REGRESSED_WINDOWS))
         batch = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
-        self._lessons = [(batch, keys.read_dense(batch))]
+        self._lessons = [(batch, keys.read_dense(batch, frozenset()))]
         self._judge = Judge(tutor, itertools.islice(windows.mix(lengths.short), _JUDGED_WINDOWS))
         # Training makes inputs of the projections. Their gradients are then dropped.
         self._model = teacher.compile(
@@ -45,6 +46,15 @@ class Search:
         self._verdicts: dict[Needed, Verdict] = {}
         self.worths: dict[Unit, float] = {}
         """The loss that a unit was last seen to spare, for its FLOPs."""
+
+    def sharpen(self, judge: Judge, needed: Needed) -> None:
+        """From now on, plans that include `needed` are measured more closely, and no others at all."""
+        batches = self._windows.sample(self._lengths.longest, self._lengths.middle)
+        self._lessons += [
+            (batch, self._keys.read_dense(batch, needed))
+            for batch in itertools.islice(batches, _MORE_REGRESSED_WINDOWS)
+        ]
+        self._judge, self._verdicts = judge, {}
 
     def measure(self, needed: Needed) -> Verdict:
         if needed in self._verdicts:
@@ -72,7 +82,15 @@ class Search:
         """`needed`, and as few of the first units as are enough with no training."""
         others = [unit for unit in self._units.optional if unit not in needed]
         plans = [needed.union(others[:count]) for count in range(len(others) + 1)]
-        return plans[bisect.bisect_left(plans[:-1], True, key=lambda plan: is_enough(self.measure(plan)))]
+
+        def suffices(count: int) -> bool:
+            return is_enough(self.measure(plans[count]))
+
+        # Few are likely to be missing, so the count grows fourfold until it suffices.
+        least = most = 0
+        while most < len(others) and not suffices(most):
+            least, most = most + 1, min(4 * most + 3, len(others))
+        return plans[bisect.bisect_left(range(most), True, least, key=suffices)]
 
     def _weigh(self, needed: Needed, unit: Unit) -> None:
         spared = self.measure(needed - {unit}).loss - self.measure(needed | {unit}).loss
