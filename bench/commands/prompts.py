@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import mod_mlir
@@ -21,11 +20,11 @@ from mod_mlir._fit.sources import open_source
 from mod_mlir._fit.teacher import Teacher, spell_pass
 from models.folders import open_folder
 from models.hub import fetch, fetch_with_cache
-from runtimes.sessions import open_in_onnxruntime
+from runtimes.genai import GenerationLoop
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A model, and its --flops.
-FITS = {"gpt2": (GPT2, 0.45), "smollm2": (SMOLLM2, 0.68), "smollm2-fast": (SMOLLM2, 0.6)}
+FITS = {"gpt2": (GPT2, 0.44), "smollm2": (SMOLLM2, 0.55)}
 PROMPT, NEW_TOKENS = 1000, 8
 
 
@@ -34,49 +33,33 @@ def draw(windows: Windows, length: int, count: int) -> list[Window]:
     return [windows.draw(length, copies) for copies in [False] * count + [True] * -(-count // 3)]
 
 
-def make_feed(teacher: Teacher, ids: Any, first: int = 0) -> dict[str, Any]:
-    """For tokens that follow `first` others, but for the cache."""
-    positions = np.arange(first + ids.shape[1])[None]
-    by_role = {"tokens": ids, "mask": np.ones_like(positions), "positions": positions[:, first:]}
-    return {port.name: by_role[teacher.roles[port.name]] for port in teacher.inputs}
-
-
-def start(model: mod_mlir.Model, feed: dict[str, Any]) -> None:
+def start(model: mod_mlir.Model, ids: Any) -> None:
     model.reset()
-    model.append(sequences=None, last=1, **feed)
+    model.append(sequences=None, last=1, input_ids=ids)
 
 
-def generate(session: Any, teacher: Teacher, ids: Any, count: int) -> None:
-    """Greedily, by handing each call's cache to the next."""
-    ports = [port for port in session.get_inputs() if teacher.roles[port.name] == "cache"]
-    caches, first = [np.zeros((1, port.shape[1], 0, port.shape[3]), "f4") for port in ports], 0
-    for _ in range(count):
-        feed = make_feed(teacher, ids, first) | {port.name: each for port, each in zip(ports, caches, strict=True)}
-        logits, *caches = session.run(None, feed)
-        ids, first = logits[:, -1:].argmax(2), first + ids.shape[1]
+def show_times(teacher: Teacher, paths: list[Path], ids: Any, args: argparse.Namespace) -> float:
+    """Returns the speed-up in f32."""
 
-
-def show_times(teacher: Teacher, paths: list[Path], ids: Any, args: argparse.Namespace) -> None:
-    def show(title: str, runs: list[Any]) -> None:
+    def show(title: str, runs: list[Any]) -> float:
         for run in runs:
             run()
         dense, fitted = time_in_turns(dict(enumerate(runs)), args.rounds).values()
         print(f"  {title}: {dense:.0f} and {fitted:.0f} ms, {dense / fitted:.2f}x", flush=True)
+        return dense / fitted
 
-    for precision in ("f32", "int8"):
-        models = [mod_mlir.compile(path, decode=True, precision=precision, threads=args.threads) for path in paths]
-        show(f"first token, {precision}", [functools.partial(start, each, make_feed(teacher, ids)) for each in models])
     if teacher.has_cache:
-        sessions = [open_in_onnxruntime(path, args.threads) for path in paths]
+        loops = [GenerationLoop(path, paths[0].parent, args.threads) for path in paths]
         for count in (1, NEW_TOKENS):
-            runs = [functools.partial(generate, session, teacher, ids, count) for session in sessions]
-            show(f"{count} new in ONNX Runtime", runs)
+            show(f"{count} new in ONNX Runtime", [functools.partial(loop, ids, count) for loop in loops])
+    for precision in ("int8", "f32"):
+        models = [mod_mlir.compile(path, decode=True, precision=precision, threads=args.threads) for path in paths]
+        speed_up = show(f"first token, {precision}", [functools.partial(start, each, ids) for each in models])
+    return speed_up
 
 
-def delete_blocks(teacher: Teacher, flops: float, windows: list[Window]) -> mod_mlir.Model:
-    """The run of blocks whose loss hurts least, of a few that are spread over the model."""
-
-    count = round((1 - flops) * teacher.blocks)
+def delete_blocks(teacher: Teacher, count: int, windows: list[Window]) -> mod_mlir.Model:
+    """The run of `count` blocks whose loss hurts least, of a few that are spread over the model."""
 
     def build(first: int) -> mod_mlir.Model:
         passes = [spell_pass("mod-convert", blocks=range(first, first + count), keys="routed", select="none")]
@@ -89,7 +72,7 @@ def delete_blocks(teacher: Teacher, flops: float, windows: list[Window]) -> mod_
     return min(map(build, range(2, teacher.blocks - count + 1, max(teacher.blocks // 7, 1))), key=measure)
 
 
-def show_quality(teacher: Teacher, paths: list[Path], data: Data, flops: float, args: argparse.Namespace) -> None:
+def show_quality(teacher: Teacher, paths: list[Path], data: Data, speed_up: float, args: argparse.Namespace) -> None:
     lengths = Lengths(data.source.lengths[0])
     windows, output = Windows(teacher, data, lengths, 0), teacher.objective.outputs[0]
 
@@ -106,8 +89,10 @@ def show_quality(teacher: Teacher, paths: list[Path], data: Data, flops: float, 
         if precision == "f32":
             show(precision, models, short)
         show(precision, models, long)
-    fewer = delete_blocks(teacher, flops, short[:3])
-    show("deleting blocks", [models[0], fewer], short[3:11] + short[-3:])
+    # The last block costs the first token next to nothing, and rounding down favours deleting.
+    count = int((1 - 1 / speed_up) * (teacher.blocks - 1))
+    fewer = delete_blocks(teacher, count, short[:3])
+    show(f"without {count} blocks", [models[0], fewer], short[3:11] + short[-3:])
 
 
 def run(name: str, args: argparse.Namespace, folder: Path) -> None:
@@ -124,10 +109,9 @@ def run(name: str, args: argparse.Namespace, folder: Path) -> None:
     # GPT-2 has no positions for a longer window.
     options = dataclasses.replace(options, length=teacher.longest if model == GPT2 else PROMPT + 64)
     data = Data.shuffle(open_source(options.data, teacher, options), 0)
+    speed_up = show_times(teacher, paths, data.source.collate([0])["input_ids"][:, :PROMPT].numpy(), args)
     if args.prompts:
-        show_quality(teacher, paths, data, flops, args)
-    if args.rounds:
-        show_times(teacher, paths, data.source.collate([0])["input_ids"][:, :PROMPT].numpy(), args)
+        show_quality(teacher, paths, data, speed_up, args)
 
 
 def main() -> None:
