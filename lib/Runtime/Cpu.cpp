@@ -38,9 +38,13 @@ struct CpuStorage final : Storage {
     char bytes[256];
   };
   uint64_t getAddress() const override {
-    return reinterpret_cast<uint64_t>(pieces.get());
+    return reinterpret_cast<uint64_t>(data());
   }
+  char *data() const { return pieces ? pieces[0].bytes : pages.data(); }
+
+  /// One of the two. Huge pages are mapped several times as fast.
   std::unique_ptr<Piece[]> pieces;
+  Pages pages;
 };
 
 struct Cpu final : Device {
@@ -128,10 +132,14 @@ std::unique_ptr<Storage> CpuExecutor::allocate(size_t bytes, uint64_t from,
                                                size_t kept) {
   using Piece = CpuStorage::Piece;
   auto storage = std::make_unique<CpuStorage>();
-  storage->pieces = std::make_unique_for_overwrite<Piece[]>(
-      (bytes + sizeof(Piece) - 1) / sizeof(Piece));
+  constexpr size_t leastForPages = size_t(4) << 20;
+  if (bytes >= leastForPages)
+    storage->pages.reserve(bytes);
+  else
+    storage->pieces = std::make_unique_for_overwrite<Piece[]>(
+        (bytes + sizeof(Piece) - 1) / sizeof(Piece));
   if (kept)
-    std::memcpy(storage->pieces.get(), std::bit_cast<const void *>(from), kept);
+    std::memcpy(storage->data(), std::bit_cast<const void *>(from), kept);
   return storage;
 }
 

@@ -49,7 +49,7 @@ void Pages::reserve(size_t bytes) {
   void *mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED)
-    fail(MOD_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes of workspace");
+    fail(MOD_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes");
   madvise(mapped, bytes, MADV_HUGEPAGE);
   address = static_cast<char *>(mapped);
   length = bytes;
