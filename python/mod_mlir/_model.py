@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._controls import CONTROLS
+from ._device import DeviceArray
 from ._library import Input, Runner, Shapes, _as_contiguous, _get_type, _view
 from ._session import Launch
 from ._tools import Error, PathLike, compile_to_cache, spell
@@ -155,6 +156,7 @@ class Model(Runner):
         if not hasattr(self._api, "mod_session_continue"):
             raise Error("the library is too old for these options of generate; compile it again")
         names = [name for name, port in self.inputs.items() if port.is_source]
+        source = {name: rows.numpy() if isinstance(rows, DeviceArray) else rows for name, rows in source.items()}
         for name, rows in source.items():
             if name not in names:
                 raise Error(f"expected a source of the inputs {names}, got '{name}'")

@@ -44,7 +44,8 @@ class Decoder:
             x = g.Add(x, g.ReduceMean("encoded", [1]))
         if cross == "whole":
             q, k, v = (self.split(self.linear(self.norm("encoded", "encoder"), f"encoder.{part}")) for part in "qkv")
-            self.source = g.Add("encoded", self.linear(self.attend(q, k, v, self.shown), "encoder.o"))
+            y = g.Add("encoded", self.linear(self.attend(q, k, v, self.shown), "encoder.o"))
+            self.source = g.Add(y, self.linear(g.Tanh(self.norm(y, "encoder.mlp")), "encoder.down"))
         for layer in range(LAYERS):
             if layer not in (routers or {}):
                 x = self.block(x, layer, self.visible)

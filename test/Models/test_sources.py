@@ -54,11 +54,18 @@ def test_steps_equal_the_whole_run_and_ignore_their_neighbours(path, model):
         np.testing.assert_array_equal(np.concatenate([each["logits"][0] for each in alone]), got)
 
 
-@pytest.mark.parametrize("kind", ["pooled", "whole", "routed"])
-def test_other_models(tmp_path, kind):
-    path = write_decoder(tmp_path / "m.onnx", "plain", cross="masked" if kind == "routed" else kind)
-    if kind == "routed":
-        path = rewrite(path, "routed.onnx", "--mod-convert=blocks=all select=threshold keys=routed keep-first=1")
+@pytest.mark.parametrize(
+    ("kind", "routing"),
+    [
+        ("pooled", None),
+        ("masked", "blocks=all select=threshold keys=routed keep-first=1"),
+        ("whole", "blocks=0 capacity=0.5"),
+    ],
+    ids=["reads-the-source's-length", "routed-decoder", "routed-encoder"],
+)
+def test_other_models(tmp_path, kind, routing):
+    path = write_decoder(tmp_path / "m.onnx", "plain", cross=kind)
+    path = rewrite(path, "routed.onnx", f"--mod-convert={routing}") if routing else path
     for ids, source, got in zip(IDS, SOURCES, decode_ragged(build(path, "--decode")), strict=True):
         assert_close(got, run_whole(path, ids, source))
 

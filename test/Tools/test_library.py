@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import mod_mlir
+from decoders import write_decoder
 from harness import ROOT, assert_close, assert_refused, build, rewrite, run_onnxruntime
 from mod_mlir._tools import find_tool
 from transformer import Config, make_inputs, write
@@ -41,6 +42,11 @@ def test_decoding(folder):
     assert_refused("mod-run model.so --inputs=inputs --step=0", "option '--step'")
     build(rewrite(folder / "dense.onnx", "model.onnx", "--mod-convert=keys=routed select=threshold"), "--decode")
     assert subprocess.check_output([build_program(ROOT / "test/Tools/Inputs/decode.c")], text=True) == "passed\n"
+
+
+def test_sources_and_a_steps_allocations(folder):
+    build(write_decoder(folder / "model.onnx", "plain", cross="masked"), "--decode")
+    assert subprocess.check_output([build_program(ROOT / "test/Tools/Inputs/source.c")], text=True) == "passed\n"
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"] if IS_SANITIZED else [None])

@@ -4,20 +4,14 @@
 #include "model.h"
 #endif
 
+#include "allocations.h"
+
 #include <assert.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
-/* NOLINTBEGIN: these are the C library's names, and the generated header's. */
+/* NOLINTNEXTLINE: this is the generated header's name. */
 const mod_program *model_program(void);
-void *__libc_malloc(size_t size);
-static atomic_int allocations;
-void *malloc(size_t size) {
-  ++allocations;
-  return __libc_malloc(size);
-}
-/* NOLINTEND */
 
 int main(void) {
   mod_model *model = NULL;

@@ -399,9 +399,9 @@ def Kernel_ExpandOp : Kernel_KernelOp<"expand"> {
 def Kernel_SampleOp : Kernel_KernelOp<"sample"> {
   let summary = "Chooses a token from each row of logits";
   let description = [{
-    Each of `batches` has `vocabulary` logits, and four `draws`: a temperature,
-    top-k, top-p and a number in [0, 1). Its token is the one that the runtime
-    would choose on the host, or -1 if a logit is NaN, or -2 if all are -inf.
+    Each of `batches` has `vocabulary` logits, and a row of `draws`, as the
+    runtime's `Draw` lays it out. Penalties change the logits in place. The token
+    is the one that the host would choose, or -1 if a logit is NaN, or -2 if all are -inf.
   }];
   let arguments = (ins I64:$batches, MemRefRankOf<[F32, F16, BF16], [1]>:$logits,
                        MemRefRankOf<[F64], [1]>:$draws, Kernel_Integers:$tokens,

@@ -43,8 +43,9 @@ def BuildEntriesPass : Kernel_Pass<"kernel-build-entries"> {
   let summary = "Gives each of a library's entries a function, with an `nn.entry`";
   let description = [{
     The model goes through `--mod-skip-padding`, and a merged decoder's second
-    graph comes to stand beside it. `decode` adds `@prefill` and `@step`, which
-    `--mod-decode` makes. See `test/Dialect/Kernel/build-entries.mlir`.
+    graph comes to stand beside it. `decode` adds `@prefill`, `@step` and any
+    `@source`, which `--mod-decode` makes. The module's `nn.roles` records what
+    each input is for. See `test/Dialect/Kernel/build-entries.mlir`.
   }];
   let options = [
     Option<"decode", "decode", "bool", "false", "Adds the entries that decode">,

@@ -195,6 +195,12 @@ def DecodePass : Mod_Pass<"mod-decode"> {
     cache's base and length; `mod.taken`, the positions that each route took
     earlier; and `mod.memory`. It reads the routes' counts and rows from the
     output `mod.routes`. See `test/Dialect/Mod/decode.mlir`.
+
+    Cross-attention's keys and values move to a function `@source`, which takes
+    the inputs without tokens and fills caches. Both functions find those through
+    `mod.source.places` and `mod.source.memory`. An input that only `@source`
+    reads keeps its sizes, and gains an axis of 0.
+    See `test/Dialect/Mod/decode-source.mlir`.
   }];
   let options = [
     Mod_Option<"cacheType", "cache-type", "f32, the default, or f16 or bf16">,
