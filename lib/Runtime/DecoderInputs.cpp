@@ -76,6 +76,7 @@ mod_tensor Decoder::joinHistory(size_t input, const mod_tensor &fresh,
   for (size_t i = 0; i < batch.size(); ++i) {
     std::vector<char> &history = batch[i]->history[input];
     const char *row = static_cast<const char *>(fresh.data) + i * bytes;
+    history.reserve(std::bit_ceil(total * element));
     history.resize(batch[i]->length * element);
     history.insert(history.end(), row, row + bytes);
     std::ranges::copy(history,

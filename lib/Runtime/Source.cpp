@@ -57,9 +57,8 @@ mod_tensor Source::make(size_t number) {
           return inputs[i].shape[axis];
     return int64_t(port.role == "unused" ? 1 : -1);
   };
-  std::vector<int64_t> shape;
-  for (const NamedSize &dim : port.shape)
-    shape.push_back(findSize(dim.size));
+  std::vector<int64_t> shape(port.shape.size());
+  std::ranges::transform(port.shape, shape.begin(), findSize, &NamedSize::size);
   if (!value || std::ranges::count(shape, -1))
     fail(MOD_INVALID_ARGUMENT, "the source lacks the input '", port.name, "'");
   Input &own = inputs[number];

@@ -1,5 +1,6 @@
 /* Checks sources through the C API, and that a warm step allocates nothing. The
- * model's inputs are a source's mask, ids, their mask, positions and a source. */
+ * model's inputs are a source's mask, ids, their mask, positions and a source.
+ */
 
 #ifndef MOD_RUNTIME_H
 #include "model.h"
@@ -52,7 +53,7 @@ int main(void) {
   struct Text text = {0};
   assert(!mod_session_continue(session, &prompt, &length, 1, &sampling,
                                &filters, take, &text));
-  /* In the others, a cache or a history grows. */
+  /* In the others, a cache grows, or the list of tokens to penalise. */
   assert(text.count == most && text.quietSteps >= most / 2);
 
   /* The same step, with the source given again and left out. */
