@@ -260,7 +260,7 @@ void Decoder::appendEach(const int32_t *numbers, const mod_tensor *inputs,
   const Entry &prefill = getPrefill();
   std::vector<mod_tensor> fresh(inputs, inputs + getModel().inputs.size());
   for (int64_t input : program.decoding.sources)
-    fresh[input] = leftOut;
+    fresh[input] = {};
   SizeId batchSize = getOwnInput(New).shape[0].size;
   for (int32_t i = 0, count = std::ssize(batch); i < count; ++i) {
     std::list<std::vector<int64_t>> shapes;

@@ -9,11 +9,8 @@
 
 namespace mod::runtime {
 
-// NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): it has no type.
-inline constexpr mod_tensor leftOut = {};
-
 inline bool isLeftOut(const mod_tensor &tensor) {
-  return !tensor.data && !tensor.shape && tensor.dtype == leftOut.dtype;
+  return tensor.dtype == MOD_LEFT_OUT && !tensor.data;
 }
 
 /// What an input of this role holds for a real token at `position`. Nothing for

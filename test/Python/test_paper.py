@@ -119,6 +119,9 @@ def test_a_window_bounds_the_cache_and_the_work(export, tmp_path):
     assert_close(model.append(**{name: each[:, -16:] for name, each in feed.items()})["logits"], expected[:, -16:])
     with pytest.raises(mod_mlir.Error, match="its window has moved on"):
         model.rewind(500)
+    # So a prompt that shares no more than that begins again.
+    assert model.generate(feed["input_ids"][:, :500], 1, reuse=True)[0, -1] == expected[0, 499].argmax()
+    assert_close(model.append(input_ids=feed["input_ids"][:, 500:501])["logits"], expected[:, 500:501])
 
 
 @pytest.mark.parametrize("rule", ["topk", "threshold"])

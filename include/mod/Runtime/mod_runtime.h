@@ -35,6 +35,8 @@ typedef enum mod_status {
 
 /* ONNX's numbers. A MOD_BOOL is one byte. */
 typedef enum mod_dtype {
+  /* No tensor; see mod_session_append. */
+  MOD_LEFT_OUT = 0,
   MOD_F32 = 1,
   MOD_U8 = 2,
   MOD_I8 = 3,
