@@ -17,6 +17,9 @@ MODELS = {
     "Xenova/all-MiniLM-L6-v2": None,
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "DistilBertForSequenceClassification",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "LlamaForCausalLM",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "BertForSequenceClassification",
+    "sentence-transformers/all-MiniLM-L12-v2": "BertModel",
+    "distilbert/distilgpt2": "GPT2LMHeadModel",
 }
 OPTIMUM_PACKAGES = "optimum-onnx==0.1.0", "sentence-transformers<6"
 # Its transformers decorate DeBERTa's helpers with what PyTorch has dropped.
@@ -66,6 +69,8 @@ def fetch(name: str, class_name: str | None = None) -> Path:
     model = getattr(transformers, class_name).from_pretrained(name, dtype=torch.float32)
     model.config.use_cache = False
     example = {"input_ids": torch.arange(14).reshape(2, 7), "attention_mask": torch.ones(2, 7, dtype=torch.int64)}
+    if class_name == "BertForSequenceClassification":  # It takes pairs.
+        example["token_type_ids"] = torch.zeros(2, 7, dtype=torch.int64)
     if model.main_input_name == "pixel_values":
         example = {"pixel_values": torch.zeros(2, 3, model.config.image_size, model.config.image_size)}
     CACHE.mkdir(parents=True, exist_ok=True)

@@ -7,8 +7,8 @@
 // CHECK:      "outputs": [
 // CHECK-NEXT:   {"name":"output","role":"other","shape":["batch","sequence",64],"type":"f32"}
 // CHECK:      "blocks": [
-// CHECK-NEXT:   {"block":0,"causal":true,"heads":4,"routers":[]},
-// CHECK-NEXT:   {"block":1,"causal":true,"heads":4,"routers":["1"]}
+// CHECK-NEXT:   {"block":0,"causal":true,"heads":4,"prunable":{"attention":4,"mlp":96},"routers":[]},
+// CHECK-NEXT:   {"block":1,"causal":true,"heads":4,"prunable":{"attention":4,"mlp":96},"routers":["1"]}
 // CHECK:      "routers": [
 // CHECK-NEXT:   {"block":1,"capacity":"0.5","keep_first":1,"keep_last":0,"name":"1",
 // CHECK-SAME:    "parameters":["mod.router.1.weight","mod.router.1.bias"],"predictor":false,"select":"topk","unit":"block"}

@@ -230,8 +230,26 @@ def ProbePass : Mod_Pass<"mod-probe"> {
     router reads and what the unit adds to the stream. They pass no gradient.
     The input `mod.nudge.<block>` is added to the stream after the unit. So the
     gradient of a nudge is the stream's, and minus the update undoes the unit.
+    For a unit that `--mod-prune` can narrow, `mod.hidden.<block>` is its heads or
+    columns, and `mod.nudge.hidden.<block>` is added to their projection.
     See `test/Dialect/Mod/probe.mlir`.
   }];
+}
+
+def PrunePass : Mod_Pass<"mod-prune"> {
+  let summary = "Removes attention heads and MLP columns";
+  let description = [{
+    Each unit keeps its first heads or columns, or the first in `order`. Queries
+    that share a key and a value count as one head. The result has ordinary, smaller
+    matrices, and computes what the model would with the others' outputs at zero.
+    `mod.pruned.<block>.<unit>.output` projects what is left to the stream, so
+    `--mod-load-weights` can replace it by a repaired one. Prune before converting.
+    See `test/Dialect/Mod/prune.mlir`.
+  }];
+  let options = [
+    ListOption<"heads", "heads", "int64_t", "How many to keep: one value, or one per block; 0 leaves a block alone">,
+    ListOption<"columns", "columns", "int64_t", "The same, for the MLPs">,
+    Mod_Option<"order", "order", "A safetensors file whose vectors, such as 3.attention or 3.mlp, rank them">];
 }
 
 def AddAdaptersPass : Mod_Pass<"mod-add-adapters"> {
@@ -281,7 +299,7 @@ def DescribePass : Mod_Pass<"mod-describe"> {
     | List | Each has |
     |---|---|
     | `inputs`, `outputs` | `name`, `type`, `shape` and `role` |
-    | `blocks` | `block`, its number; `heads`; `causal`; and the names of its `routers` |
+    | `blocks` | `block`, its number; `heads`; `causal`; how many heads and columns are `prunable`; and the names of its `routers` |
     | `routers` | `name`, `block`, `unit`, `select`, `capacity`, `keep_first`, `keep_last`, whether it has a `predictor`, and the names of its `parameters` |
     | `parameters` | `name`, `type`, `shape`, and how many `norms` it scales or shifts |
 

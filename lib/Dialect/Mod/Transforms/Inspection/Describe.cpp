@@ -3,6 +3,7 @@
 #include "../Analysis/Blocks.h"
 #include "../Analysis/Causality.h"
 #include "../Decoding/DropCache.h"
+#include "../Pruning/Channels.h"
 #include "RouteJson.h"
 #include "mod/Dialect/Mod/InputRoles.h"
 #include "mod/Dialect/Mod/Parameters.h"
@@ -76,10 +77,14 @@ static json::Array describeBlocks(FuncOp model) {
              block.getRoutes(), block.getRoutes(RoutedUnit::Keys),
              block.getRoutes(RoutedUnit::Expert)))
       routers.push_back(route.getLabel());
+    json::Object prunable;
+    for (const Channels &channels : findChannels(block))
+      prunable[stringifyRoutedUnit(channels.kind)] = channels.count;
     blocks.push_back(
         json::Object{{"block", number},
                      {"heads", describeSize(getDim(block.attention, 2))},
                      {"causal", looksCausal(block.attention)},
+                     {"prunable", std::move(prunable)},
                      {"routers", std::move(routers)}});
   }
   return blocks;
