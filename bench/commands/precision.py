@@ -24,7 +24,7 @@ def run(name: str, args: argparse.Namespace, folder: Path) -> None:
         f"mod-mlir, {precision}": in_mod_mlir(dense, args.threads, precision) for precision in ("f32", "bf16", "int8")
     }
     runners["mod-mlir, ONNX Runtime's int8 file"] = in_mod_mlir(quantized, args.threads)
-    if args.fitted and (fitted := args.fitted / f"{task.name}.onnx").exists():
+    if args.fitted and (fitted := args.fitted / f"{name}-both.onnx").exists():
         runners["mod-mlir, fitted, int8"] = in_mod_mlir(fitted, args.threads, "int8")
     runners |= {"ONNX Runtime, f32": in_onnxruntime(dense, args.threads), PEER: in_onnxruntime(quantized, args.threads)}
     batches = task.load_test(args.data, *SAMPLES[name])

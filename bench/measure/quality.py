@@ -1,6 +1,5 @@
 """The models that the fitting benchmarks use, their data, and how each is run and scored."""
 
-import argparse
 import re
 import time
 from collections import defaultdict
@@ -25,24 +24,11 @@ BATCH, WINDOW = 32, 256
 class Task:
     model: str
     kind: str
-    """classifier, embedder or language."""
-    flops: float
-    minutes: float
-    curve_budgets: tuple[float, ...]
-    curve_steps: int
+    """classifier, reranker, embedder or language."""
 
     @property
     def name(self) -> str:
         return self.model.rpartition("/")[2]
-
-    def get_options(self, data: Path, scratch: Path) -> dict[str, Any]:
-        """For `mod_mlir.fit`, without a budget."""
-        if self.kind == "classifier":
-            return {"tokenizer": self.model, "data": data / "sst2_train.tsv", "column": "1"}
-        if self.kind == "language":
-            return {"tokenizer": self.model, "data": data / "wikitext2_valid.txt", "length": WINDOW}
-        (scratch / "sentences.txt").write_text("\n".join(read_sentences(data / "wikitext2_valid.txt")))
-        return {"tokenizer": self.model, "data": scratch / "sentences.txt", "pooling": "mean"}
 
     def load_test(self, data: Path, most: int, size: int = BATCH) -> list[Batch]:
         """At most `most` evenly spaced samples, sorted by length. A classifier's batches hold `labels` too."""
@@ -68,22 +54,13 @@ class Task:
 
 
 TASKS = {
-    "distilbert": Task(
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier", 0.66, 7, (0.8, 0.65, 0.5), 20
-    ),
-    "minilm": Task("Xenova/all-MiniLM-L6-v2", "embedder", 0.75, 2, (0.85, 0.75, 0.6), 48),
-    "gpt2": Task("openai-community/gpt2", "language", 0.8, 18, (0.9, 0.8, 0.7), 8),
-    "smollm2": Task("HuggingFaceTB/SmolLM2-135M-Instruct", "language", 0.8, 18, (0.9, 0.8, 0.7), 8),
+    "distilbert": Task("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "classifier"),
+    "reranker": Task("cross-encoder/ms-marco-MiniLM-L6-v2", "reranker"),
+    "minilm": Task("Xenova/all-MiniLM-L6-v2", "embedder"),
+    "minilm12": Task("sentence-transformers/all-MiniLM-L12-v2", "embedder"),
+    "distilgpt2": Task("distilbert/distilgpt2", "language"),
+    "gpt2": Task("openai-community/gpt2", "language"),
 }
-
-
-def create_parser(description: str | None) -> argparse.ArgumentParser:
-    """For a benchmark that fits these models."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="a folder with sst2_{train,dev}.tsv and wikitext2_{valid,test}.txt")
-    parser.add_argument("--models", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--threads", type=int, default=2)
-    return parser
 
 
 def read_sentences(path: Path) -> list[str]:

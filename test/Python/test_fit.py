@@ -22,7 +22,7 @@ from harness import assert_close, assert_refused, rewrite, run_onnxruntime
 from mod_mlir._fit.command import main
 from mod_mlir._fit.options import Options
 from mod_mlir._fit.sources import open_source
-from mod_mlir._fit.teacher import Teacher
+from mod_mlir._fit.teacher import Teacher, call
 from mod_mlir._tools import find_tool, run_tool
 from mod_mlir.torch._export import export
 from transformer import Config, make_inputs, write
@@ -78,11 +78,13 @@ def test_a_decoder_meets_its_budget_and_generates(folder, tmp_path, monkeypatch)
     monkeypatch.setattr("mod_mlir._fit.review.find_collapses", lambda _, where: [f"collapsed on {where}"])
     dense, fitted, feed = folder / "decoder.onnx", tmp_path / "fitted.onnx", make_inputs([32] * 32)
     report = {"report": tmp_path / "report.html", "second_data": folder / "<b>.txt"}
-    result = fit_text(folder, "decoder.onnx", fitted, flops=0.8, steps=60, **report)
+    result = fit_text(folder, "decoder.onnx", fitted, flops=0.7, steps=60, **report)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fitted.onnx", "report.html"]
-    assert result.flops == pytest.approx(0.8, abs=0.02)
+    assert result.flops == pytest.approx(0.7, abs=0.02)
     counted = json.loads(run_tool("mod-opt", fitted, "--mod-report=format=json sequence=32"))["total"]
-    assert 1 / counted["flop_ratio"] == pytest.approx(0.8, abs=0.02)
+    whole = json.loads(run_tool("mod-opt", dense, "--mod-report=format=json sequence=32"))["total"]
+    assert counted["routed_flops"] / whole["dense_flops"] == pytest.approx(0.7, abs=0.02)
+    assert result.widths
 
     loss = measure_kl(dense, fitted, feed)
     assert loss == pytest.approx(result.loss, rel=0.3)
@@ -91,8 +93,9 @@ def test_a_decoder_meets_its_budget_and_generates(folder, tmp_path, monkeypatch)
     assert model.generate(feed["input_ids"][:2, :5], 3).shape == (2, 8)
 
     # Without adapters it is worse, and keeps the model's own weights.
-    bare = fit_text(folder, "decoder.onnx", tmp_path / "bare.onnx", flops=0.8, steps=0, rank=0)
-    assert bare.capacities == result.capacities
+    bare = fit_text(folder, "decoder.onnx", tmp_path / "bare.onnx", flops=0.7, steps=0, rank=0)
+    assert bare.capacities
+    assert not bare.widths
     assert loss < 0.85 * measure_kl(dense, tmp_path / "bare.onnx", feed)
     for name, path in (("before", dense), ("after", tmp_path / "bare.onnx")):
         rewrite(path, "unused.mlir", f"--mod-save-weights=file={tmp_path / name}")
@@ -103,8 +106,14 @@ def test_a_decoder_meets_its_budget_and_generates(folder, tmp_path, monkeypatch)
     assert HOSTILE in page.texts
     assert not page.tags & {"script", "b", "link", "img"}
     assert not page.attributes & {"src", "href"}
-    assert {"Depth against entropy", "Held-back text, cut to 64 tokens", "Measured speed-up"} <= set(page.texts)
-    assert result.warnings == ["collapsed on held-back data", f"collapsed on {folder}/<b>.txt"]
+    assert {
+        result.verdict,
+        "Held-back text, cut to 96 tokens",
+        "Same next token",
+        "Dense, int8",
+        "Fitted, int8",
+    } <= set(page.texts)
+    assert result.warnings[:2] == ["collapsed on held-back data", f"collapsed on {folder}/<b>.txt"]
     assert all(f"Warning: {each}." in page.texts for each in result.warnings)
 
 
@@ -120,7 +129,9 @@ def test_text_reaches_inputs_of_any_name(folder, tmp_path):
     assert source.lengths[0] != source.lengths[1]
     assert batch["real_input_ids"].sum(1).tolist() == source.lengths[:2]
     assert batch["word_mask"].max() > 1
-    assert_close(teacher.teach(batch).numpy(), torch.cat([teacher.teach(source.collate([i])) for i in (0, 1)]).numpy())
+    batches = [batch, source.collate([0]), source.collate([1])]
+    both, *apart = (teacher.objective.get_rows(call(teacher.dense, each), each) for each in batches)
+    assert_close(both.numpy(), torch.cat(apart).numpy())
 
 
 @pytest.mark.parametrize("pooling", [None, "last"])
@@ -182,7 +193,7 @@ def test_an_interrupted_fit_ends_as_an_unbroken_one(folder, tmp_path, capsys):
     np.savez(tmp_path / "data.npz", **make_inputs([20, 9, 14] * 100, left=True))
 
     def get_arguments(name, flops=0.5):
-        flags = f"--flops={flops} --pooling=last --steps=150 --rank=4 --threads=1 --quiet".split()
+        flags = f"--flops={flops} --pooling=last --steps=60 --rank=4 --threads=1 --quiet".split()
         return [str(folder / "decoder.onnx"), f"--data={tmp_path}/data.npz", "-o", str(tmp_path / name), *flags]
 
     checkpoint = tmp_path / "broken.onnx.checkpoint"
@@ -204,7 +215,7 @@ def test_an_interrupted_fit_ends_as_an_unbroken_one(folder, tmp_path, capsys):
     assert not checkpoint.exists()
 
 
-def test_images_within_the_minutes(tmp_path):
+def test_images_are_trained_however_few_the_minutes(tmp_path):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
     torch.manual_seed(0)
     model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, patch_size=4, **sizes))
@@ -216,12 +227,13 @@ def test_images_within_the_minutes(tmp_path):
         Image.fromarray(pixels).convert(["RGB", "L", "RGBA"][i % 3]).save(tmp_path / "images" / "a class" / f"{i}.PNG")
 
     def fit():
-        options = {"processor": tmp_path, "flops": 0.6, "minutes": 0.4, "rank": 4, "threads": 1, "quiet": True}
+        options = {"processor": tmp_path, "flops": 0.6, "minutes": 0.001, "rank": 4, "threads": 1, "quiet": True}
         options["select"] = "topk"  # It never exceeds the budget.
         return mod_mlir.fit(tmp_path / "vit.onnx", tmp_path / "fitted.onnx", data=tmp_path / "images", **options)
 
-    start, result = time.monotonic(), fit()
-    assert time.monotonic() - start < 60
+    result = fit()
+    assert result.steps == 48
+    assert "the fit took longer than --minutes, to train for at least 48 steps" in result.warnings
     assert result.flops <= 0.6
     (tmp_path / "images" / "bad.jpg").write_text("not a picture")
     with pytest.raises(mod_mlir.Error, match=r"cannot read the image .*bad\.jpg"):
@@ -231,7 +243,10 @@ def test_images_within_the_minutes(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "expected one of the options '--flops' and '--max-loss'"),
+        ("--flops=0.5 --quality=0.9", "expected at most one of the options '--quality', '--speed-up', '--flops'"),
+        ("--quality=95", "option '--quality': expected a number above 0 and below 1, got '95.0'"),
+        ("--speed-up=0.5", "option '--speed-up': expected a number above 1"),
+        ("--use=pruning --rank=0", "option '--use'"),
         ("--flops=1.5", "option '--flops': expected a number above 0 and below 1, got '1.5'"),
         ("--flops=nan", "option '--flops'"),
         ("--flops=much", "--flops: invalid float value"),

@@ -1,7 +1,9 @@
 """Fits routing to a pretrained model. Only `options`, `result` and `command` import without the `fit` extra.
 
-`run` leads through the stages: `teacher` opens the model and `sources` the user's files, `survey` measures each unit,
-`plan` spends the budget, `trials` corrects both, `student` distils, `scores` judges, and `report` shows the outcome.
+`run` leads through the stages. `teacher` opens the model, `sources` the user's files, and `lessons` keeps the dense
+outputs. `probe` and `survey` measure each unit, `prices` time it, `planner` spends the budget, and `trials` corrects
+that. A `draft` is a plan's model by least squares, and `rounds` trains it as a `student`. `exam` and `budget` judge it,
+and `review`, `verdict` and `report` show the outcome.
 `prompt` has the stages of --route=prompt, and `speech` those for Whisper. `folder` wraps them for a model's name.
 """
 
@@ -16,10 +18,10 @@ from .result import FitResult
 __all__ = ["FitResult", "fit"]
 
 
-def fit(source: PathLike, target: PathLike, **options: Any) -> FitResult:
+def fit(source: PathLike, target: PathLike, /, **options: Any) -> FitResult:
     """Routes the dense model `source` as far as a budget allows, and writes it to `target`.
 
-    The options are mod-fit's flags, with underscores: `data`, and `flops` or `max_loss`, are required.
+    The options are mod-fit's flags, with underscores. Only `data` is required.
     """
     settings = Options(**options)
     try:

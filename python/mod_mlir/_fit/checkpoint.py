@@ -12,12 +12,14 @@ from .._files import replacing
 from .._tools import Error
 from .options import Options
 from .paths import follow, name_checkpoint
-from .plan import Choice, Finding
+from .plan import Choice, Finding, Price, Style
+from .pruning import Channels
 from .teacher import Unit
 
-_VERSION = 1
+# Version 2 added fields, whose defaults are what version 1 did.
+_VERSION = 2
 # A file names each class by the module that held it when the file was written.
-_STORED_CLASSES = [Unit, (Unit, "mod_mlir._fit.subject.Unit"), Choice, Finding]
+_STORED_CLASSES = [Unit, (Unit, "mod_mlir._fit.subject.Unit"), Channels, Choice, Finding, Price, Style]
 # A fit may resume with other values for these.
 _FREE_OPTIONS = ("data", "minutes", "report", "second_data", "threads", "quiet")
 
@@ -59,8 +61,8 @@ class Checkpoint:
             version, key = saved["version"], saved["key"]
         except Exception:  # Unpickling a file of another kind can raise anything.
             raise Error(f"{self.path} is damaged, or is not a checkpoint; remove it to start again") from None
-        if version != _VERSION:
-            raise Error(f"{self.path} has version {version}, and this mod-fit reads {_VERSION}")
+        if version not in range(1, _VERSION + 1):
+            raise Error(f"{self.path} has version {version}, and this mod-fit reads up to {_VERSION}")
         if key != self._key:
             raise Error(f"{self.path} is from a fit of another model, data or options; remove it to start again")
         return dict(saved["state"])

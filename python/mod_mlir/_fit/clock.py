@@ -44,14 +44,14 @@ class Clock:
         if not self._bar.disable:
             self._bar.write(make_visible(news), file=sys.stderr)
 
-    def ration(self, items: Iterable[T], share: float, doing: str) -> Iterator[T]:
-        """The first item, and as many more as can be dealt with in `share` of the total time."""
+    def ration(self, items: Iterable[T], share: float, doing: str, least: int = 1) -> Iterator[T]:
+        """The first `least` items, and as many more as can be dealt with in `share` of the total time."""
         self.show(doing)
         start = self.elapsed
         for count, item in enumerate(items, 1):
             yield item
             self.show(doing, at_once=False)
-            if (self.elapsed - start) * (count + 1) / count > share * self.total:
+            if count >= least and (self.elapsed - start) * (count + 1) / count > share * self.total:
                 return
 
     def close(self, finished: bool) -> None:

@@ -1,4 +1,4 @@
-"""mod-fit: routes a pretrained model as far as a budget allows, from some of your data and no labels."""
+"""mod-fit: makes a pretrained model as fast as a budget allows, from some of your data and no labels."""
 
 import argparse
 import signal
@@ -11,6 +11,7 @@ from .._tools import Error
 from . import fit
 from .options import Options
 from .printing import make_visible
+from .processes import get_rank
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def _build_parser() -> _Parser:
     parser = _Parser(prog="mod-fit", description=__doc__.partition(": ")[2].capitalize(), allow_abbrev=False)
     parser.add_argument("source", metavar="MODEL", help="a dense .onnx or .mlir file")
-    parser.add_argument("-o", dest="target", metavar="FILE", required=True, help="the routed .onnx or .mlir file")
+    parser.add_argument("-o", dest="output", metavar="FILE", required=True, help="the routed .onnx or .mlir file")
     for each in fields(Options):
         flag, about = f"--{each.name.replace('_', '-')}", dict(each.metadata)
         if about["type"] is bool:
@@ -40,19 +41,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
             signal.signal(number, signal.default_int_handler)
     try:
         options = vars(_build_parser().parse_args(arguments))
-        result = fit(**options)
+        output = options.pop("output")
+        result = fit(options.pop("source"), output, **options)
     except (Error, OSError) as error:
         print("error:", make_visible(str(error).removeprefix("error: "), but="\n"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("error: interrupted; the same command resumes", file=sys.stderr)
         return 1
+    if get_rank():  # The first process speaks for all.
+        return 0
+    if result.verdict:
+        print(result.verdict, flush=True)
     for summary in result.data if options["quiet"] else ():  # Otherwise it came with the progress.
         print(make_visible(summary), file=sys.stderr)
     for warning in result.warnings:
         print("warning:", make_visible(warning), file=sys.stderr)
-    target = make_visible(options["target"])
-    print(f"{target}: {len(result.capacities)} routed units, {result.flops:.1%} of the blocks' FLOPs")
+    units = f"{len(result.capacities)} routed and {len(result.widths)} pruned units"
+    print(f"{make_visible(output)}: {units}, {result.flops:.1%} of the blocks' FLOPs")
     print(f"{result.loss_name} on held-back data: {result.loss:.4f}, after {result.steps} steps")
     for figures in result.prompts:
         listed = "; ".join(f"{name.lower()} {text}" for name, text in figures.describe().items())

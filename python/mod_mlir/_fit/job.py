@@ -1,14 +1,17 @@
 """What every kind of fit does first and last."""
 
+import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from .._tools import Error, PathLike
+from . import processes
 from .checkpoint import Checkpoint, make_key
 from .clock import Clock
 from .data import Data
@@ -35,7 +38,13 @@ def _using_threads(count: int) -> Iterator[None]:
 class Job(ABC):
     def __init__(self, source: PathLike, target: PathLike, options: Options) -> None:
         self._source, self._target, self._options = Path(source), Path(target), options
-        check_paths(self._source, self._target, options)
+        if processes.get_size() > 1:
+            if options.route == "prompt":
+                raise Error("option '--route': prompt runs in one process, and not under torchrun")
+            threads = options.threads or max(len(os.sched_getaffinity(0)) // processes.get_place()[1], 1)
+            self._options = replace(options, threads=threads, quiet=options.quiet or processes.get_rank() > 0)
+        if not processes.get_rank():  # The others write nothing.
+            check_paths(self._source, self._target, options)
 
     def execute(self) -> FitResult:
         self._clock, result = Clock(self._options.minutes, self._options.quiet), None
@@ -43,7 +52,8 @@ class Job(ABC):
             with tempfile.TemporaryDirectory(prefix="mod-mlir-") as folder, _using_threads(self._options.threads):
                 self._open(Path(folder))
                 result = self._fit()
-                self._checkpoint.remove()
+                if not processes.get_rank():
+                    self._checkpoint.remove()
                 return result
         finally:
             self._clock.close(finished=result is not None)
@@ -58,8 +68,6 @@ class Job(ABC):
         clock.show("reading the data")
         self._summaries: list[str] = []
         self._data, self._held = self._read(options.data).split()
-        if options.max_loss and options.route == "all":  # Its rounds are judged on other samples than its result is.
-            self._data, self._judged = self._data.split()
         self._second = None
         if options.second_data:
             self._second = self._read(options.second_data)

@@ -18,8 +18,12 @@ def _option(summary: str, default: Any = None, kind: type = str, choices: Sequen
 @dataclass(frozen=True, kw_only=True)
 class Options:
     data: PathLike = _option("text, .csv, .tsv, .jsonl, .parquet, .xlsx, a folder of images, or .npz tensors", MISSING)
-    flops: float | None = _option("the share of the blocks' dense FLOPs to keep", kind=float)
-    max_loss: float | None = _option("instead, save the most within this KL in nats, or 1 - cosine", kind=float)
+    quality: float | None = _option("the share of the dense model's answers to keep; the default budget", kind=float)
+    speed_up: float | None = _option("instead, keep the most at this measured gain", kind=float)
+    flops: float | None = _option("instead, the share of the blocks' dense FLOPs to keep", kind=float)
+    max_loss: float | None = _option("instead, save the most FLOPs within this KL in nats, or 1 - cosine", kind=float)
+    precision: str | None = _option("at which the model will ship", choices=("f32", "tf32", "bf16", "f16", "int8"))
+    target: str = _option("what the fit runs on, and is timed on", "cpu", choices=("cpu", "sm_80", "sm_90a"))
     route: str = _option("all tokens, or a prompt's, for an early first token", "all", choices=("all", "prompt"))
     tokenizer: PathLike | None = _option("a Hugging Face name or folder, for text")
     processor: PathLike | None = _option("a Hugging Face name or folder, for images")
@@ -33,6 +37,7 @@ class Options:
     select: str = _option(
         "topk fixes what a sample costs, and is not causal", "threshold", choices=("topk", "threshold")
     )
+    use: str = _option("routing or pruning alone", "both", choices=("both", "routing", "pruning"))
     rank: int = _option("of the adapters; 0 leaves the model's weights as they are", 16, int)
     minutes: float = _option("the time to take", 10, float)
     steps: int | None = _option("stop training after so many steps, if there is time for them", kind=int)
@@ -43,21 +48,26 @@ class Options:
     quiet: bool = _option("show no progress", False, bool)
 
     def __post_init__(self) -> None:
-        if (self.flops is None) == (self.max_loss is None):
-            raise Error("expected one of the options '--flops' and '--max-loss'")
+        if sum(each is not None for each in (self.quality, self.speed_up, self.flops, self.max_loss)) > 1:
+            raise Error("expected at most one of the options '--quality', '--speed-up', '--flops' and '--max-loss'")
+        if self.route == "prompt" and self.flops is None and self.max_loss is None:
+            raise Error("option '--route': prompt needs --flops or --max-loss")
+        if self.use == "pruning" and self.rank == 0:
+            raise Error("option '--use': pruning changes the weights, which --rank=0 forbids")
         if self.second_data and not self.report:
             raise Error("option '--second-data' needs --report")
         for each in fields(self):
             choices = each.metadata["choices"]
             if choices and getattr(self, each.name) not in (None, *choices):
                 self._reject(each.name, " or ".join(choices))
-        for name in ("pooling", "select", "rank") if self.route == "prompt" else ():
+        for name in ("pooling", "select", "rank", "use", "precision") if self.route == "prompt" else ():
             if getattr(self, name) != getattr(Options, name):
                 raise Error(f"option '--{name}' does not apply to --route=prompt")
-        for name, most in (("flops", 1), ("max_loss", math.inf), ("minutes", math.inf)):
+        ranges = {"quality": (0, 1), "flops": (0, 1), "speed_up": (1, math.inf)}
+        for name, (low, high) in (ranges | dict.fromkeys(("max_loss", "minutes"), (0, math.inf))).items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, int | float) and 0 < value < most):
-                self._reject(name, "a number above 0" + (" and below 1" if most == 1 else ""))
+            if value is not None and not (isinstance(value, int | float) and low < value < high):
+                self._reject(name, f"a number above {low}" + (" and below 1" if high == 1 else ""))
         for name, least in (("length", 2), ("rank", 0), ("steps", 0), ("seed", 0), ("threads", 0)):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and least <= value < 2**31):

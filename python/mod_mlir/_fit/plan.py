@@ -1,28 +1,46 @@
-"""Which units are routed, and at what capacities."""
+"""What a fit may do to each unit, and the passes that do it."""
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._tools import Error
-from .teacher import TINY_CAPACITY, Saving, Teacher, Unit, spell_pass
+from .pruning import Channels
+from .teacher import TINY_CAPACITY, Teacher, Unit, spell_pass
 
-# Savings are rounded down to multiples of 1 / _STEPS.
-_STEPS = 20000
+
+class Price(NamedTuple):
+    """Shares of what the dense model costs."""
+
+    skipped: float
+    """Saved if every token skips the unit, but still supplies its key and value."""
+    off: float
+    """Saved if they do not."""
+    elastic: float
+    """The part of `off` that shrinks with the unit's width."""
+    toll: float
+    """What a router and its cheap update cost."""
+
+    def save(self, taken: float, width: float, has_keys: bool) -> float:
+        """If the unit takes that share of the tokens, and keeps that of its width."""
+        narrowing = (1 - width) * self.elastic
+        return narrowing * self.off + (1 - taken) * (self.skipped if has_keys else self.off) * (1 - narrowing)
 
 
 class Choice(NamedTuple):
-    """One way to route a unit."""
+    """One way to shrink a unit."""
 
     capacity: float
-    """0 switches it off."""
+    """0 switches it off, and 1 needs no router."""
     saving: float
     damage: float
-    """The loss that it is expected to add."""
+    """The loss that routing is expected to add."""
+    width: int | None = None
+    """The heads or columns that stay, if it is pruned."""
+    pruning_damage: float = 0
 
 
 class Finding(NamedTuple):
@@ -33,9 +51,30 @@ class Finding(NamedTuple):
     spread: Tensor
     """The deviation of each of its inputs."""
     choices: list[Choice]
+    otherwise: tuple[Tensor, Tensor] | None = None
+    """The factors of a cheap update, for the tokens that skip."""
+    channels: Channels | None = None
 
 
+class Style(NamedTuple):
+    """What holds for all units alike, and is settled by trying it."""
+
+    balance: float = 1
+    """Weighs the damage of pruning against that of routing."""
+    keys: str = "all"
+    """Or separate; or routed, under which routes are nested, so that a token leaves for good."""
+    only: str = ""
+    """An input whose tokens of type 1 alone are routed."""
+    exempt: float = 0
+    """The share of the other tokens."""
+
+
+Prices = dict[Unit, Price]
 Survey = dict[Unit, Finding]
+
+
+def get_cheap_rank(width: int) -> int:
+    return width // 16
 
 
 def get_selected(rows: Tensor, length: int) -> Tensor:
@@ -43,24 +82,25 @@ def get_selected(rows: Tensor, length: int) -> Tensor:
     return torch.zeros(len(rows), length + 1, dtype=torch.bool).scatter_(1, rows % (length + 1), True)[:, :length]
 
 
-def count_flops(savings: Mapping[Unit, Saving], plan: "Plan", shares: Mapping[Unit, float]) -> float:
-    """The share of the blocks' FLOPs that is left, if each unit takes that share of the tokens."""
-    return 1 - sum(
-        (1 - shares[unit]) * (savings[unit].skipped if capacity else savings[unit].off)
-        for unit, capacity in plan.capacities.items()
-    )
-
-
 @dataclass(frozen=True)
 class Plan:
     """A unit that is off keeps a router that selects nothing, but for the first token of a causal model."""
 
     capacities: dict[Unit, float]
-    select: str
+    """Of the routed units, as shares of all real tokens."""
+    select: str = "topk"
+    widths: dict[Unit, int] = field(default_factory=dict)
+    """Of every unit that could be pruned, so that its weights have the same names and order in all plans."""
+    cheap_rank: int = 0
+    style: Style = Style()  # noqa: RUF009
 
     @property
     def active(self) -> list[Unit]:
         return [unit for unit, capacity in self.capacities.items() if capacity]
+
+    @property
+    def is_nested(self) -> bool:
+        return self.style.keys == "routed"
 
     def get_label(self, unit: Unit) -> str:
         """What the compiler calls the unit's router."""
@@ -74,29 +114,55 @@ class Plan:
     def router_parameters(self) -> list[str]:
         return [name for unit in self.capacities for name in self.name_router(unit)]
 
-    def scale(self, factor: float) -> Self:
-        """Skips `factor` times as many tokens in each active unit."""
-        scaled = {unit: max(round(1 - factor * (1 - self.capacities[unit]), 3), 0.01) for unit in self.active}
-        return replace(self, capacities=self.capacities | scaled)
+    def get_own_capacities(self) -> dict[Unit, float]:
+        """As shares of the tokens that each router sees."""
+        exempt = self.style.exempt
+        seen = [1, *self.capacities.values()] if self.is_nested else itertools.repeat(1)
+        return {
+            unit: max(round((capacity - exempt) / (before - exempt), 3), TINY_CAPACITY)
+            for (unit, capacity), before in zip(self.capacities.items(), seen, strict=False)
+        }
 
-    def get_passes(self, teacher: Teacher, keys: str = "all") -> list[str]:
-        units = sorted(self.capacities)
-        off = [unit for unit in units if not self.capacities[unit]]
+    def get_cost(
+        self, prices: Prices, channels: Mapping[Unit, int], shares: Mapping[Unit, float] | None = None
+    ) -> float:
+        """What is left of the dense model's, if the units take those `shares` of the tokens, or their capacities."""
+        cost, shares = 1.0, shares or self.capacities
+        for unit, price in prices.items():
+            width = self.widths[unit] / channels[unit] if unit in self.widths else 1
+            cost -= price.save(shares.get(unit, 1), width, self.capacities.get(unit) != 0 and not self.is_nested)
+            cost += price.toll * (unit in self.capacities and self.cheap_rank > 0)
+        return cost
+
+    def prune(self, teacher: Teacher, **more: str) -> list[str]:
+        def count(kind: str) -> list[int]:
+            return [self.widths.get(Unit(block, kind), 0) for block in range(teacher.blocks)]
+
+        return [spell_pass("mod-prune", heads=count("attention"), columns=count("mlp"), **more)] if self.widths else []
+
+    def route(self, teacher: Teacher) -> list[str]:
+        if not self.capacities:
+            return []
+        off = [unit for unit, capacity in self.capacities.items() if not capacity]
         kinds: dict[int, str] = {}
-        for unit in units:
+        for unit in self.capacities:
             kinds[unit.block] = "both" if unit.block in kinds else unit.kind
         keyless = {unit.block for unit in off if unit.kind != "mlp" and not teacher.has_cache}
+        keys = {unit.block: self.style.keys for unit in self.active if unit.kind != "mlp"}
         convert = spell_pass(
             "mod-convert",
             blocks=list(kinds),
             unit=list(kinds.values()),
-            capacity=[self.capacities[unit] or TINY_CAPACITY for unit in units],
-            keys=["routed" if block in keyless else keys for block in kinds],
+            capacity=list(self.get_own_capacities().values()),
+            keys=["routed" if block in keyless else keys.get(block, "all") for block in kinds],
             select=self.select,
             keep_first=1,
             keep_last=int(teacher.pools_last),
             gate="one",
             router="normed",
+            nested=self.is_nested,
+            **({"only": f"{self.style.only}:1"} if self.style.only else {}),
+            **({"otherwise": "linear", "rank": str(self.cheap_rank)} if self.cheap_rank else {}),
         )
         first = int(teacher.is_causal)
         return [convert] + [
@@ -104,61 +170,3 @@ class Plan:
             for kind in ("attention", "mlp", "block")
             if (blocks := [unit.block for unit in off if unit.kind == kind])
         ]
-
-
-class Frontier:
-    """The least damage for every saving, as a knapsack: damages are taken to add up."""
-
-    def __init__(self, choices: Mapping[Unit, list[Choice]], select: str) -> None:
-        self._choices, self._select = choices, select
-        self._damages = np.full(_STEPS + 1, np.inf)
-        self._damages[0] = 0
-        self._picks: dict[Unit, np.ndarray] = {}
-        for unit, ways in choices.items():
-            table = np.full((len(ways) + 1, _STEPS + 1), np.inf)
-            table[-1] = self._damages
-            for row, way in zip(table, ways, strict=False):
-                if (steps := self._count_steps(way)) > 0:
-                    row[steps:] = self._damages[:-steps] + way.damage
-            self._picks[unit], self._damages = table.argmin(0), table.min(0)
-
-    @classmethod
-    def of(cls, survey: Survey, select: str) -> Self:
-        return cls({unit: found.choices for unit, found in survey.items()}, select)
-
-    @staticmethod
-    def _count_steps(way: Choice) -> int:
-        return int(way.saving * _STEPS)
-
-    def meet(self, flops: float) -> Plan:
-        """The least damage that leaves at most `flops`."""
-        least = int(np.ceil((1 - flops) * _STEPS - 1e-6))
-        if not np.isfinite(self._damages[least:]).any():
-            floor = 1 - np.flatnonzero(np.isfinite(self._damages))[-1] / _STEPS
-            raise Error(f"option '--flops': routing every unit still leaves {floor:.3f}, got {flops}")
-        return self._trace(least + int(self._damages[least:].argmin()))
-
-    def allow(self, damage: float) -> Plan:
-        """The most saving within `damage`."""
-        return self._trace(int(np.flatnonzero(self._damages <= damage)[-1]))
-
-    def get_least_damage(self) -> float:
-        """Of a plan that saves anything."""
-        return float(self._damages[1:].min())
-
-    def get_damage(self, plan: Plan) -> float:
-        return sum(way.damage for way in self._find_ways(plan))
-
-    def get_flops(self, plan: Plan) -> float:
-        return 1 - sum(map(self._count_steps, self._find_ways(plan))) / _STEPS
-
-    def _find_ways(self, plan: Plan) -> list[Choice]:
-        return [way for unit, c in plan.capacities.items() for way in self._choices[unit] if way.capacity == c]
-
-    def _trace(self, steps: int) -> Plan:
-        capacities = {}
-        for unit, ways in reversed(list(self._choices.items())):
-            if (pick := self._picks[unit][steps]) < len(ways):
-                capacities[unit] = ways[pick].capacity
-                steps -= self._count_steps(ways[pick])
-        return Plan(dict(sorted(capacities.items())), self._select)

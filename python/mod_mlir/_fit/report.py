@@ -7,12 +7,13 @@ from importlib import resources
 import torch
 
 from .charts import Point, draw_line
+from .exam import Score
 from .printing import make_visible
-from .review import Review, RouteMap
-from .scores import Score
-from .teacher import Saving, Teacher, Unit
+from .result import FitResult
+from .review import Build, Review, RouteMap
+from .teacher import Teacher, Unit
+from .usage import Usage
 
-Savings = Mapping[Unit, Saving]
 _ENTROPY_BINS = 8
 
 
@@ -27,39 +28,77 @@ def show_table(header: Iterable[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
 
 
-def _describe(teacher: Teacher, savings: Savings, score: Score) -> dict[str, str]:
-    figures = {"FLOPs of the blocks": f"{score.get_flops(savings):.1%}", teacher.objective.name: f"{score.loss:.4f}"}
-    if score.agreements:
-        figures["Same top prediction"] = f"{torch.cat(score.agreements).float().mean():.1%}"
-    if perplexities := score.get_perplexities():
-        figures["Perplexity"] = "{:.1f} → {:.1f}".format(*perplexities)
-    return figures
-
-
-def _show_curves(teacher: Teacher, savings: Savings, review: Review) -> str:
-    labelled = [(review.score, "fitted"), *((score, "") for score in review.neighbours)]
-    by_flops = [Point(100 * score.get_flops(savings), score.loss, label) for score, label in labelled]
-    by_time = [Point(100 * score.seconds / review.dense_seconds, score.loss, label) for score, label in labelled]
-    dense, name = Point(100, 0, "dense"), teacher.objective.name
-    return (
-        "<p>Lower is better. Unlabelled points are the fitted model skipping half as many tokens, and half as many "
-        "again, with no more training. Dense time is the faster of the dense model and one that skips only padding.</p>"
-        + draw_line([dense, *by_flops], "FLOPs of the blocks, % of dense", name)
-        + draw_line([dense, *by_time], "Measured time of the model, % of dense", name)
+def _show_builds(teacher: Teacher, review: Review) -> str:
+    objective, rows = teacher.objective, []
+    for build, (quality, (least, median, most)) in review.figures.items():
+        name = ("Fitted" if build.is_fitted else "Dense") + (f", {build.precision}" if build.precision else "")
+        cells = [f"{quality.mean:.1%}", "{:.1%} to {:.1%}".format(*quality.interval), f"{quality.count:,}"]
+        cells += [f"{median:.2f}&times;", f"{least:.2f} to {most:.2f}"]
+        if build == Build(False, None):  # It is the yardstick.
+            cells[1] = cells[4] = ""
+        ships = build == Build(True, teacher.precision)
+        rows.append([f"<strong>{cell}</strong>" if ships else cell for cell in (name, *cells)])
+    header = ["Model", f"Same {objective.answer}", "99% interval", objective.answerers.capitalize(), "Speed", "Spread"]
+    return show_table(header, rows) + (
+        "<p>Each is compared with the dense model, on data that the fit never learned from. The interval holds for "
+        "more data of this kind. Speed is the median of turns on this machine, on length-sorted batches, and the "
+        "spread is from the slowest turn to the fastest.</p>"
     )
 
 
-def _show_capacities(savings: Savings, score: Score) -> str:
-    def describe(unit: Unit) -> str:
-        capacity, share = score.plan.capacities.get(unit), score.shares.get(unit, 1)
-        text = "dense" if capacity is None else f"{capacity:.3g}, took {share:.0%}" if capacity else "off"
-        return f'{text}<span class="bar"><i style="width:{share:.1%}"></i></span>'
+def _show_others(teacher: Teacher, review: Review) -> str:
+    def describe(dense: Score, score: Score) -> list[str]:
+        cells = [str(score.quality), f"{score.quality.count:,}", f"{score.loss:.4f}"]
+        return cells + ([f"{dense.perplexity:.1f} → {score.perplexity:.1f}"] if score.perplexity else [])
 
-    kinds, blocks = dict.fromkeys(unit.kind for unit in savings), dict.fromkeys(unit.block for unit in savings)
+    objective, marks, dense = teacher.objective, review.marks, review.dense
+    pairs = {"Held-back data": (dense.score, marks.score)}
+    pairs |= {f"Held-back text, cut to {n} tokens": (dense.lengths[n], each) for n, each in marks.lengths.items()}
+    header = ["Data", f"Same {objective.answer}", objective.answerers.capitalize(), objective.name]
+    rows = [[escape(name), *describe(*pair)] for name, pair in (pairs | review.second).items()]
+    table = show_table(header + ["Perplexity"] * bool(marks.score.perplexity), rows)
+    if marks.copying is None:
+        return table
+    return table + (
+        f"<p>Of random strings in its prompt, the fitted model repeats {marks.copying:.1%} of the tokens, and the "
+        f"dense one {dense.copying:.1%}.</p>"
+    )
+
+
+def _show_curve(teacher: Teacher, result: FitResult, tried: Sequence[tuple[float, float]]) -> str:
+    assert result.quality
+    assert result.speed_up
+    points = [Point(100, 100, "dense"), Point(100 / result.speed_up, 100 * result.quality.mean, "fitted")]
+    points += [Point(100 * cost, 100 * quality) for cost, quality in tried]
+    note = "<p>Unlabelled points are the plans that were tried, at their expected cost, on other samples.</p>"
+    return note * bool(tried) + draw_line(points, "Time, % of dense", f"Same {teacher.objective.answer}, %")
+
+
+def _show_units(teacher: Teacher, units: Sequence[Unit], result: FitResult, review: Review) -> str:
+    def describe(unit: Unit) -> str:
+        share, parts = review.usage.shares.get(unit, 1), []
+        width = plan.widths[unit] / teacher.channels[unit] if unit in plan.widths else 1
+        if width < 1:
+            parts.append(
+                f"{plan.widths[unit]} of {teacher.channels[unit]} {'columns' if unit.kind == 'mlp' else 'heads'}"
+            )
+        if unit in plan.capacities:
+            parts = [*parts, f"{share:.0%} of the tokens"] if plan.capacities[unit] else ["off"]
+        return f'{", ".join(parts) or "dense"}<span class="bar"><i style="width:{share * width:.1%}"></i></span>'
+
+    plan = review.plan
+    kinds, blocks = dict.fromkeys(unit.kind for unit in units), dict.fromkeys(unit.block for unit in units)
     rows = [[str(block), *(describe(Unit(block, kind)) for kind in kinds)] for block in blocks]
-    names = ["MLP" if kind == "mlp" else kind.capitalize() for kind in kinds]
-    table = show_table(["Block", *names], rows)
-    return f"<p>Each unit's capacity, and the share of the tokens that it took.</p>{table}"
+    notes = {
+        f"The blocks keep {result.flops:.1%} of their FLOPs, after {result.steps:,} steps of training.": True,
+        f"Tokens are selected by {plan.select}.": plan.capacities,
+        f"One that skips gets an update of rank {plan.cheap_rank}.": plan.capacities and plan.cheap_rank,
+        "Its key and value have projections of their own.": plan.capacities and plan.style.keys == "separate",
+        "One that skips has left for good.": plan.capacities and plan.is_nested,
+        "A pair's first text takes every unit.": plan.capacities and plan.style.only,
+    }
+    table = show_table(["Block", *("MLP" if kind == "mlp" else kind.capitalize() for kind in kinds)], rows)
+    return f"<p>{' '.join(note for note, holds in notes.items() if holds)}</p>{table}"
 
 
 def _show_map(routes: RouteMap) -> str:
@@ -72,10 +111,8 @@ def _show_map(routes: RouteMap) -> str:
     return f'<div class="scroll">{table}</div>'
 
 
-def _show_entropy(teacher: Teacher, score: Score) -> str:
-    if not score.entropies:
-        return "<p>This model gives no distribution for each token or sample, so it has no entropy to show.</p>"
-    entropies, depths = torch.cat(score.entropies), torch.cat(score.depths)
+def _show_entropy(teacher: Teacher, usage: Usage) -> str:
+    entropies, depths = torch.cat(usage.entropies), torch.cat(usage.depths)
     bins = entropies.argsort().tensor_split(min(_ENTROPY_BINS, len(entropies)))
     points = [Point(float(entropies[rows].mean()), 100 * float(depths[rows].mean())) for rows in bins]
     return (
@@ -85,34 +122,29 @@ def _show_entropy(teacher: Teacher, score: Score) -> str:
     )
 
 
-def _show_others(teacher: Teacher, savings: Savings, review: Review) -> str:
-    scores = {"Held-back data": review.score} | review.others
-    header = list(_describe(teacher, savings, review.score))
-    rows = [
-        [escape(name), f"{score.tokens:,}", *(_describe(teacher, savings, score).get(key, "") for key in header)]
-        for name, score in scores.items()
-    ]
-    return show_table(["Data", "Tokens", *header], rows)
-
-
-def render(name: str, summaries: Sequence[str], teacher: Teacher, savings: Savings, review: Review) -> str:
-    score = review.score
-    figures = {"Measured speed-up": f"{review.dense_seconds / score.seconds:.2f}&times;"}
-    figures |= _describe(teacher, savings, score)
+def render(
+    name: str,
+    teacher: Teacher,
+    units: Sequence[Unit],
+    result: FitResult,
+    review: Review,
+    tried: Sequence[tuple[float, float]],
+) -> str:
     sections = {
-        "Quality against cost": _show_curves(teacher, savings, review),
-        "Capacities": _show_capacities(savings, score),
-        "Routing map": "<p>A filled cell is a token that took the unit. Dense units are left out.</p>"
-        + "".join(map(_show_map, review.maps)),
-        "Depth against entropy": _show_entropy(teacher, score),
-        "Other lengths and data": _show_others(teacher, savings, review),
-        "What was read": "".join(f"<p>{escape(summary)}</p>" for summary in summaries),
+        "Dense against fitted": _show_builds(teacher, review),
+        "Other lengths and data": _show_others(teacher, review),
+        "Quality against cost": _show_curve(teacher, result, tried),
+        "The plan": _show_units(teacher, units, result, review),
     }
-    basis = (
-        f"Beside the dense model, on {score.tokens:,} tokens of {escape(review.data)} that the fit never saw. "
-        f"Tokens are selected by {score.plan.select}."
+    if review.maps:
+        legend = "<p>A filled cell is a token that took the unit. Units without a router are left out.</p>"
+        sections["Routing map"] = legend + "".join(map(_show_map, review.maps))
+    if review.usage.entropies:
+        sections["Depth against entropy"] = _show_entropy(teacher, review.usage)
+    sections["What was read"] = "".join(f"<p>{escape(summary)}</p>" for summary in result.data)
+    return render_page(
+        name, f'<strong class="verdict">{escape(result.verdict)}</strong>', result.warnings, {}, sections
     )
-    return render_page(name, basis, review.warnings, figures, sections)
 
 
 def render_page(

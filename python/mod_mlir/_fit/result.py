@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .share import Share
+
 
 class PromptFigures(NamedTuple):
     """For prompts of one length. Each pair is the dense model's figure, and then the fitted one's."""
@@ -32,9 +34,17 @@ class PromptFigures(NamedTuple):
         }
 
 
+class Figures(NamedTuple):
+    """Of one model at one precision, on held-back data, beside the dense model at its own."""
+
+    quality: Share
+    speed_ups: tuple[float, float, float]
+    """The least, the median and the greatest of several turns."""
+
+
 @dataclass(frozen=True)
 class FitResult:
-    """`flops` and `loss` are measured on data that was held back from the fit."""
+    """Its figures are measured on data that was held back from the fit."""
 
     flops: float
     """The share of the blocks' dense FLOPs that is left."""
@@ -49,3 +59,10 @@ class FitResult:
     """For each file of data, what was read from it and what was dropped."""
     prompts: list[PromptFigures] = field(default_factory=list)
     """Under route="prompt", on held-back text."""
+    widths: dict[str, int] = field(default_factory=dict)
+    """The heads or columns that are left, by pruned unit."""
+    quality: Share | None = None
+    """The share of the dense model's answers that it keeps, at the precision that will ship."""
+    speed_up: float | None = None
+    """Over the dense model at that precision."""
+    verdict: str = ""

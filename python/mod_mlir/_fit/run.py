@@ -1,187 +1,281 @@
-"""The stages of a fit that routes every token, in the time that it has."""
+"""The stages of a fit for every token, in the time that it has."""
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from .._files import replacing
-from .._tools import Error
-from . import report, review, trials
-from .data import Batch, Source
-from .job import SECONDS_BETWEEN_SAVES, Job
-from .options import Options
-from .plan import Frontier, Plan, Survey
+from .._tools import Error, PathLike
+from . import processes, report, team
+from .budget import Budget, get_quality
+from .data import Batch, Data
+from .exam import Exam, Marks
+from .job import Job
+from .lessons import Lesson, mix, teach
+from .plan import Plan, Style, get_cheap_rank
+from .planner import Planner
+from .prices import price_flops, price_time
 from .probe import Probe
+from .ranking import Queries, Ranking, flatten
 from .result import FitResult
-from .scores import Candidate, evaluate, find_collapses
+from .review import Build, Reviewer, time_builds
+from .rounds import LEAST_STEPS, State, Trainer
 from .student import Student
-from .survey import make_survey
-from .teacher import Saving, Teacher, Unit
+from .survey import Surveyor
+from .teacher import QUICK_PRECISION, call
+from .trials import Trials
+from .verdict import list_doubts, state_verdict
 
 # Shares of the time.
-_PROBING, _TRYING, _SCORING, _REPORTING = 0.12, 0.13, 0.03, 0.09
-_PROBED_TOKENS, _PROBED_BYTES, _SCORED_BATCHES = 32768, 2 << 30, 32
-# Under --max-loss, so many plans are trained in turn, each sized by the loss of the one before.
-_ROUNDS, _MOST_ROUNDS = 3, 12
-_LEAST_CALIBRATIONS = 8
-# Thresholds take a share of the tokens that varies with the data.
-_FLOPS_SLACK = 0.02
-
-
-@dataclass
-class _State:
-    """What a checkpoint holds."""
-
-    survey: Survey
-    elapsed: float = 0
-    round: int = 0
-    allowed: float = 0
-    """The damage that this round's plan may have."""
-    progress: float = 0
-    """Through this round's training."""
-    student: dict[str, Any] | None = None
-    last: dict[str, Any] | None = None
-    """The student of the round before."""
-    best: tuple[float, float, dict[str, Any]] | None = None
-    """The FLOPs, allowed damage and student of the best round that kept within --max-loss."""
-
-
-def measure_units(
-    teacher: Teacher, savings: Mapping[Unit, Saving], source: Source, batches: Iterable[Batch], options: Options
-) -> Survey:
-    probe = Probe(teacher, savings, options.seed)
-    for batch in batches:
-        probe.add(batch, source.count_tokens(batch))
-        if sum(probe.lengths) >= min(_PROBED_TOKENS, _PROBED_BYTES / probe.bytes_per_token):
-            break
-    return make_survey(probe, teacher, savings, options.select)
+_PROBING, _PRICING, _TEACHING, _TRYING, _SCORING, _REPORTING = 0.08, 0.02, 0.1, 0.1, 0.025, 0.05
+_PROBED_TOKENS, _PROBED_BYTES, _LEAST_BATCHES = 20480, 2 << 30, 16
+# Under --quality or --max-loss, so many plans are trained in turn, each sized by how the one before did.
+_ROUNDS, _MOST_ROUNDS = 3, 8
+# The first of them is sized by a draft that saves this share of what can be. Training lets it bear more damage.
+_FIRST_SAVING, _TRAINING_GAIN = 0.3, 2.5
+# Trials would be most of a fit of fewer steps.
+_STEPS_WORTH_TRIALS = 64
+# Thresholds take a share of the tokens that varies with the data, and times vary too.
+_FLOPS_SLACK, _SPEED_SLACK = 0.02, 0.02
 
 
 class Run(Job):
+    def _read(self, path: PathLike) -> Data:
+        """A model that gives one number for each of a query's passages is a reranker."""
+        data, teacher = super()._read(path), self._teacher
+        objective = teacher.objective
+        if teacher.gives_one_logit and "tokens" in teacher.roles.values():
+            ranking = objective if isinstance(objective, Ranking) else Ranking(objective.outputs, teacher.roles)
+            can_group = not data.source.batch_size and (data.source.can_pad or len(set(data.source.lengths)) == 1)
+            queries = Queries(data.source, ranking) if can_group else None
+            if queries and queries.covers_most and (path == self._options.data or ranking is objective):
+                teacher.objective = ranking
+                return Data.shuffle(queries, self._options.seed)
+            if ranking is objective:
+                raise Error(f"{path} needs several passages for each query, as {self._options.data} has")
+        return data
+
     def _fit(self) -> FitResult:
         teacher, options, clock = self._teacher, self._options, self._clock
-        if saved := self._checkpoint.load():
-            self._state = _State(**saved)
-            clock.add(self._state.elapsed - clock.elapsed)
-            clock.show(f"resuming from {self._checkpoint.path}")
-        else:
-            batches = clock.ration(self._data.batches(), _PROBING, "measuring the units")
-            survey = measure_units(teacher, self._savings, self._data.source, batches, options)
-            self._state = _State(self._try_plans(survey) if teacher.generates else survey)
-        self._frontier = Frontier.of(self._state.survey, options.select)
-        return self._finish(self._meet_flops() if options.flops else self._meet_loss())
+        self._budget = Budget(get_quality(options, teacher.objective), options.max_loss)
+        self._searches = any(self._budget)
+        if self._searches:  # Its rounds are judged on other samples than its result is.
+            self._data, self._judged = self._data.split()
+        teacher.release()
+        with team.joining():
+            if processes.get_rank():
+                return self._assist()
+            if saved := self._checkpoint.load():
+                clock.add(saved["elapsed"] - clock.elapsed)
+                clock.show(f"resuming from {self._checkpoint.path}")
+            self._prepare(State(**saved) if saved else None)
+            return team.share(self._finish(*self._meet_budget()))
 
-    def _try_plans(self, survey: Survey) -> Survey:
-        frontier, most = Frontier.of(survey, "topk"), self._options.max_loss
-        flops = frontier.get_flops(frontier.allow(most) if most else frontier.meet(self._options.flops or 1))
-        self._clock.show("compiling for trials")
-        batches = itertools.islice(self._data.repeat(self._options.seed + 1), trials.BATCHES)
-        surveys = trials.Trials(self._teacher, survey, batches).improve(survey, flops)
-        return deque(self._clock.ration(surveys, _TRYING, "trying plans"), maxlen=1)[0]
+    def _assist(self) -> FitResult:
+        trainer = Trainer(self._teacher, self._teach(0), self._options, self._clock)
+        while not isinstance(order := team.share(None), FitResult):
+            trainer.assist(*order)  # type: ignore[misc]
+        return order
+
+    def _teach(self, count: int) -> list[Lesson]:
+        """With no `count`, as many lessons as there is time for. Each process has its own, and repeats them."""
+        teacher, options = self._teacher, self._options
+        most = count or (None if options.steps is None else max(options.steps // 2, _LEAST_BATCHES))
+        batches = itertools.islice(mix(teacher, self._data, options.seed + 1 + processes.get_rank()), most)
+        dense = partial(call, teacher.load(teacher.build([], "library", QUICK_PRECISION)))
+        return teach(teacher, dense, self._clock.ration(batches, _TEACHING, "teaching", count or _LEAST_BATCHES))
+
+    def _prepare(self, saved: State | None) -> None:
+        teacher, options, clock, quality = self._teacher, self._options, self._clock, self._budget.quality
+        if self._searches:
+            self._exam = Exam(teacher, self._judged, clock, _SCORING, is_strict=bool(quality))
+        if quality and (whole := self._exam.dense.score.quality).bound(-1) < quality:
+            raise Error(
+                f"option '--quality': the {whole.count} {teacher.objective.answerers} that can be held back from "
+                f"{options.data} are too few to show {quality}; give more data, or another budget"
+            )
+        self._reviewer = Reviewer(teacher, self._held, clock, _SCORING, is_strict=bool(quality or options.report))
+        lessons = self._teach(saved.lessons if saved else 0)
+        self._trainer = Trainer(teacher, lessons, options, clock)
+        self._state = state = saved or self._survey(lessons)
+        self._planner = Planner(state.survey, state.prices, state.style, options.select)
+
+    def _survey(self, lessons: list[Lesson]) -> State:
+        teacher, options, clock, source = self._teacher, self._options, self._clock, self._data.source
+        prunes = options.use != "routing" and options.rank > 0
+        widths = {unit: count for unit, count in teacher.channels.items() if prunes and unit in self._savings}
+        if options.use == "pruning" and not widths:
+            raise Error("option '--use': the model has no heads or columns that can be removed")
+        clock.show("compiling to measure the units")
+        probe = Probe(teacher, self._savings, widths, options.seed)
+        for batch, _ in clock.ration(mix(teacher, self._data, options.seed), _PROBING, "measuring the units", least=4):
+            probe.add(batch, source.count_tokens(batch))
+            if sum(probe.lengths) >= min(_PROBED_TOKENS, _PROBED_BYTES / probe.bytes_per_token):
+                break
+        probe.close()
+        reads, is_timed = probe.get_reads(), not (options.flops or options.max_loss)
+        # A router would make the compiler compute rows that nothing reads.
+        routed = [u for u in self._savings if options.use != "pruning" and (reads[u] > 0.5 or not is_timed)]
+        width = probe.width if options.rank else 0
+        whole = Plan(dict.fromkeys(routed, 1.0), options.select, widths, get_cheap_rank(width))
+        prices = price_flops(teacher, self._savings, self._data.get_typical(), width)
+        if is_timed:
+            turns = clock.ration(range(7), _PRICING, "timing the units", least=3)
+            prices = price_time(teacher, prices, reads, whole, [self._get_typical_batch()], turns)
+        clock.show("ranking the tokens and channels")
+        state = State(Surveyor(probe, teacher, whole).survey(prices), prices, lessons=len(lessons))
+        self._try_styles(state, lessons, may_nest=min(reads.values()) < 0.5 and not teacher.has_cache)
+        return state
+
+    def _get_typical_batch(self) -> Batch:
+        data = flatten(self._data)
+        wanted = data.source.count_tokens(data.get_typical())
+        return min(itertools.islice(data.batches(), 32), key=lambda b: abs(data.source.count_tokens(b) - wanted))
+
+    def _try_styles(self, state: State, lessons: list[Lesson], may_nest: bool) -> None:
+        """At the cost that the budget gives, or that a first draft suggests."""
+        options, trials = (
+            self._options,
+            Trials(self._teacher, state.survey, state.prices, self._options.select, lessons),
+        )
+        planner = Planner(state.survey, state.prices, Style(), options.select)
+        frontier, cost = planner.frontier, options.flops or 1 / (options.speed_up or 1)
+        if cost < frontier.least_cost and options.flops:
+            raise Error(f"option '--flops': shrinking every unit still leaves {frontier.least_cost:.3f}, got {cost}")
+        if cost < frontier.least_cost:
+            raise Error(f"option '--speed-up': shrinking every unit gains only {1 / frontier.least_cost:.2f}")
+        if self._searches:
+            self._clock.show("trying a first plan")
+            cost = 1 - _FIRST_SAVING * (1 - frontier.least_cost)
+            room = self._get_room(self._exam.mark(trials.prepare(planner.meet(cost))))
+            damage = planner.get_damage(cost) * min(max(room * _TRAINING_GAIN, 0.05), 8)
+            cost = planner.get_cost(planner.allow(damage))
+        if options.steps is None or options.steps >= _STEPS_WORTH_TRIALS:
+            styles = trials.improve(cost, may_nest, may_add_weights=options.rank > 0)
+            state.style = deque(self._clock.ration(styles, _TRYING, "trying plans"), maxlen=1)[0]
+        styled = Planner(state.survey, state.prices, state.style, options.select)
+        state.allowed = styled.get_damage(cost) if self._searches else cost
+
+    def _get_room(self, marks: Marks) -> float:
+        return self._budget.get_room(marks, self._exam.dense, caution=1)
 
     def _save(self) -> None:
         self._state.elapsed = self._clock.elapsed
         self._checkpoint.save(vars(self._state))
 
-    def _find_deadline(self) -> float:
-        """For all training. What follows it takes its shares of the time, and some compiling."""
-        share, builds = (_REPORTING, 1 + review.BUILDS) if self._options.report else (_SCORING, 2)
-        return self._clock.total * (1 - share) - 2 * builds * self._compile_seconds
+    def _train(self, plan: Plan, rounds: int) -> Student:
+        """What follows training takes its shares of the time, and some compiling."""
+        clock, left = self._clock, max(rounds - self._state.round, 1)
+        end = clock.total * (1 - 2 * _SCORING - _REPORTING * bool(self._options.report)) - 4 * self._compile_seconds
+        judging = (_SCORING * clock.total + self._compile_seconds) * (rounds > 1)
+        deadline = clock.elapsed + (end - clock.elapsed) / left - judging
+        return self._trainer.train(self._state, plan, deadline, rounds, self._save)
 
-    def _make_student(self, plan: Plan) -> Student:
-        self._clock.show("compiling the routed model")
-        return Student(self._teacher, self._state.survey, plan, self._options.rank, self._options.seed)
+    def _end_round(self) -> None:
+        state = self._state
+        state.round, state.progress, state.student, state.last = state.round + 1, 0, None, state.student
 
-    def _train(self, plan: Plan, deadline: float, steps: int | None) -> Student:
-        """The learning rate falls to nothing by the last step, or by the deadline if that comes first."""
-        state, clock = self._state, self._clock
-        self._save()
-        student = self._make_student(plan)
-        if state.student:
-            student.load_state(state.student)
-        elif state.last and steps != 0:
-            student.load_weights(state.last["weights"])
-        batches = self._data.repeat(self._options.seed + state.round, skip=student.steps)
-        student.calibrate(self._data.batches())
-        start, first, seconds, loss = clock.elapsed, state.progress, 0.0, None
-        while student.steps != steps and clock.elapsed + seconds < deadline:
-            began = clock.elapsed
-            by_time = first + (1 - first) * (began - start) / (deadline - start)
-            state.progress = max(by_time if steps is None else 0, student.steps / steps if steps else 0)
-            if steps and (steps - student.steps) * seconds > deadline - began:
-                state.progress = max(state.progress, by_time)
-            batch = next(batches)
-            newest = student.learn(batch, self._teacher.teach(batch), state.progress)
-            loss, seconds = newest if loss is None else 0.9 * loss + 0.1 * newest, clock.elapsed - began
-            clock.show(f"distilling, step {student.steps}, loss {loss:.4f}", at_once=False)
-            if clock.elapsed - state.elapsed > SECONDS_BETWEEN_SAVES:
-                state.student = student.get_state()
-                self._save()
-        student.calibrate(batches, _LEAST_CALIBRATIONS)
-        state.student = student.get_state()
-        self._save()
-        return student
+    def _meet_budget(self) -> tuple[Student | None, Marks]:
+        """No student is the dense model. A quality must hold on held-back data too, or the search goes on."""
+        state, options = self._state, self._options
+        while True:
+            if options.flops:
+                student: Student | None = self._train(self._planner.meet(options.flops), 1)
+            else:
+                student = self._meet_speed() if options.speed_up else self._search()
+            marks = self._reviewer.mark(student.get_passes() if student else [])
+            if not (self._budget.quality and state.best):
+                return student, marks
+            if (room := self._budget.get_room(marks, self._reviewer.exam.dense, caution=0)) >= 1:
+                return student, marks
+            state.allowed, state.last, state.best = state.best[1] * min(max(room, 0.3), 0.7), state.best[2], None
 
-    def _meet_flops(self) -> Student:
-        assert self._options.flops
-        return self._train(self._frontier.meet(self._options.flops), self._find_deadline(), self._options.steps)
+    def _meet_speed(self) -> Student:
+        """The first round's time corrects the prices for the second."""
+        state, teacher, wanted = self._state, self._teacher, self._options.speed_up
+        assert wanted
+        if not state.round:
+            plan = self._planner.meet(state.allowed)
+            fitted = teacher.build(self._train(plan, 2).get_passes(), "fitted", teacher.precision)
+            libraries = {Build(False, None): teacher.shipped, Build(True, None): fitted}
+            before, after = time_builds(teacher, libraries, self._data, self._clock).values()
+            correction = (1 - (1 - _SPEED_SLACK / 2) / wanted) / max(1 - float((after / before).median()), 0.01)
+            state.allowed = 1 - (1 - self._planner.get_cost(plan)) * min(max(correction, 0.6), 1.6)
+            self._end_round()
+        return self._train(self._planner.meet(state.allowed), 2)
 
-    def _meet_loss(self) -> Student:
-        """If no trained round keeps within the loss, ever lighter plans follow, untrained."""
-        state, clock, most, steps = self._state, self._clock, self._options.max_loss, self._options.steps
-        assert most
-        state.allowed = state.allowed or 2 * most
-        while state.round < _ROUNDS or not state.best:
-            plan = self._frontier.allow(state.allowed)
-            if not plan.capacities and state.round < _ROUNDS:
-                state.allowed = self._frontier.get_least_damage()
-                continue
-            if not plan.capacities or state.round == _MOST_ROUNDS:
-                self._checkpoint.remove()
-                raise Error(f"option '--max-loss': no routing was found that loses as little as {most}")
-            left = _ROUNDS - state.round
-            judging = _SCORING * clock.total + 2 * self._compile_seconds
-            deadline = clock.elapsed + (self._find_deadline() - clock.elapsed) / max(left, 1) - judging
-            student = self._train(plan, deadline, (steps and steps // _ROUNDS) if left > 0 else 0)
-            batches = clock.ration(itertools.islice(self._judged.batches(), _SCORED_BATCHES), _SCORING, "judging")
-            candidate = Candidate.compile(self._teacher, plan, student.get_passes())
-            (score,) = evaluate(self._teacher, [candidate], batches)
-            flops = score.get_flops(self._savings)
-            if score.loss <= most and (not state.best or flops < state.best[0]):
-                state.best = flops, state.allowed, student.get_state()
-            room = 0.95 * most / max(score.loss, 1e-12)
-            state.allowed = self._frontier.get_damage(plan) * min(room, 8 if left > 1 else 0.5)
-            state.round, state.progress, state.student, state.last = state.round + 1, 0, None, state.student
-        student = self._make_student(self._frontier.allow(state.best[1]))
+    def _search(self) -> Student | None:
+        """If no round keeps within the budget, ever lighter plans follow."""
+        state, teacher, planner = self._state, self._teacher, self._planner
+        state.allowed = state.allowed or 2 * (self._budget.max_loss or 0)
+        while state.round < (_ROUNDS if state.best else _MOST_ROUNDS):
+            plan = planner.allow(state.allowed)
+            if not plan.capacities and not plan.widths:
+                break
+            student = self._train(plan, _ROUNDS)
+            self._clock.show("judging")
+            model = partial(call, teacher.load(teacher.build(student.get_passes(), "fitted", teacher.precision)))
+            marks = self._exam.mark(model)
+            del model
+            room, cost = self._get_room(marks), planner.get_cost(plan)
+            state.tried.append((cost, marks.score.quality.mean))
+            if room >= 1 and (not state.best or state.allowed >= state.best[1]):
+                state.best = cost, state.allowed, student.get_state()
+            self._end_round()
+            state.allowed = min(state.allowed, planner.get_damage(0)) * self._choose_growth(room)
+            state.allowed = max(state.allowed, state.best[1] if state.best else 0)
+        if not state.best and self._budget.max_loss:
+            self._checkpoint.remove()
+            raise Error(f"option '--max-loss': no plan was found that loses as little as {self._budget.max_loss}")
+        if not state.best:
+            return None
+        student = self._trainer.enrol(state.survey, planner.allow(state.best[1]))
         student.load_state(state.best[2])
         return student
 
-    def _finish(self, student: Student) -> FitResult:
-        teacher, clock, options = self._teacher, self._clock, self._options
-        clock.show("compiling the result")
-        fitted = Candidate.compile(teacher, student.plan, student.get_passes())
-        if options.report:
-            found = review.review(teacher, student, fitted, self._held, self._second, clock, _REPORTING)
-            score, warnings = found.score, found.warnings
-        else:
-            batches = clock.ration(itertools.islice(self._held.batches(), _SCORED_BATCHES), _SCORING, "scoring")
-            (score,) = evaluate(teacher, [fitted], batches)
-            warnings = find_collapses(score, "held-back data")
-        if not student.steps and options.steps != 0 and not options.max_loss:
-            warnings.append("there was no time to train; give more --minutes")
-        flops = score.get_flops(self._savings)
+    def _choose_growth(self, room: float) -> float:
+        """Of the damage, for the next round. That trains further, but the last has to succeed."""
+        left = _ROUNDS - self._state.round
+        caution = 1.1 if left > 1 else 0.95 if self._state.best else 0.8 if left == 1 else 0.6
+        return min(max(room * caution, 0.2), 4)
+
+    def _finish(self, student: Student | None, marks: Marks) -> FitResult:
+        teacher, options, objective = self._teacher, self._options, self._teacher.objective
+        plan, passes = (student.plan, student.get_passes()) if student else (Plan({}), [])
+        low = ("int8" if options.target == "cpu" else "bf16") if options.report else None
+        found = self._reviewer.review(plan, passes, marks, low, self._second)
+        width = len(next(iter(self._state.survey.values())).router)
+        prices = price_flops(teacher, self._savings, self._data.get_typical(), width)
+        flops = plan.get_cost(prices, teacher.channels, found.usage.shares)
+        steps, gain = student.inherited + student.steps if student else 0, found.speed_ups[1]
+
+        warnings = found.warnings + list(list_doubts(found, objective, self._budget.quality))
+        if len(options.columns) == 2 and not isinstance(objective, Ranking) and teacher.gives_one_logit:
+            warnings.append("few queries have several passages, so quality is the score's sign, and not its rank")
         if options.flops and flops > options.flops + _FLOPS_SLACK:
             warnings.append(f"on held-back data the model takes {flops:.1%} of the FLOPs, which is over the budget")
-        clock.show(f"writing {self._target}")
-        teacher.write(student.get_passes(), self._target)
-        if options.report:
-            with replacing(Path(options.report)) as partial:
-                page = report.render(self._source.name, self._summaries, teacher, self._savings, found)
-                partial.write_text(page, encoding="utf-8")
-        capacities = {str(unit): capacity for unit, capacity in student.plan.capacities.items()}
-        return FitResult(
-            flops, score.loss, teacher.objective.name, capacities, student.steps, warnings, self._summaries
+        if options.speed_up and gain < options.speed_up * (1 - _SPEED_SLACK):
+            warnings.append(f"on held-back data the model gains {gain:.2f}x, which is under the budget")
+        if self._trainer.has_overrun:
+            warnings.append(f"the fit took longer than --minutes, to train for at least {LEAST_STEPS} steps")
+        result = FitResult(
+            flops,
+            marks.score.loss,
+            objective.name,
+            {str(unit): capacity for unit, capacity in plan.capacities.items()},
+            steps,
+            warnings,
+            self._summaries,
+            widths={str(unit): count for unit, count in plan.widths.items() if count < teacher.channels[unit]},
+            quality=marks.score.quality,
+            speed_up=gain,
+            verdict=state_verdict(found, objective, teacher.precision),
         )
+        self._clock.show(f"writing {self._target}")
+        teacher.write(passes, self._target)
+        if options.report:
+            page = report.render(self._source.name, teacher, list(self._savings), result, found, self._state.tried)
+            with replacing(Path(options.report)) as partial_page:
+                partial_page.write_text(page, encoding="utf-8")
+        return result

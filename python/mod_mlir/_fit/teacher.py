@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +18,16 @@ from .._tools import CompilerWarning, Error, Option, PathLike, run_tool, spell_o
 from ..torch._autograd import Differentiable
 from ..torch._kernels import Kernels, get_type
 from ..torch._snapshot import save_tensors
+from . import processes
 from .data import Batch
-from .objective import Embedding, Logits, Objective
+from .objective import Embedding, Logits, NextTokens, Objective, TokenLabels
 from .options import Options
 
 # A classifier is sure of nearly every sample, which hides most of what it computes. A language model is not.
 _CLASSIFIER_TEMPERATURE = 4
 TINY_CAPACITY = 0.001
+# Measuring and distilling are noisy anyway. Whatever decides or is reported runs as the model will.
+QUICK_PRECISION = "bf16"
 NO_DROPOUT = {"mod.seed": torch.tensor([-1])}
 
 
@@ -56,26 +60,60 @@ def call(model: Model, batch: Batch) -> dict[str, Tensor]:
     return {name: adopt(array) for name, array in model(**batch).items()}
 
 
+class Trainable:
+    """A training library, for tensors on the host. What it saves for the backward pass stays on its device."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels, self._function = kernels, Differentiable(kernels)
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        outputs = self._function({name: each.to(self.kernels.device) for name, each in inputs.items()})
+        return {name: each.cpu() for name, each in outputs.items()}
+
+
 class Teacher:
     def __init__(self, source: PathLike, folder: Path, options: Options) -> None:
         self.folder, self._threads = folder, options.threads
+        self._target, self.precision, self._device = options.target, options.precision, torch.device("cpu")
+        self.has_one_thread = options.threads == 1 and options.target == "cpu"
+        if options.target != "cpu" and torch.cuda.is_available():  # Otherwise each call copies the host's tensors.
+            self._device = torch.device("cuda", processes.get_place()[0] % torch.cuda.device_count())
+            torch.cuda.set_device(self._device)
         self.weights = folder / "model.mlir.weights"
         found = describe_after(source, "--emit-bytecode", "-o", folder / "model.mlir")
         if found["routers"]:
             raise Error(f"{source} is routed already; fit the dense model")
         self.has_cache = any(port["role"] in ("cache", "condition") for port in found["inputs"] + found["outputs"])
         self.roles = get_roles(found)
-        self.parameters: set[str] = {each["name"] for each in found["parameters"]}
+        self.channels = {
+            Unit(each["block"], kind): int(n)
+            for each in found["blocks"]
+            for kind, n in each["prunable"].items()
+            if n > 1
+        }
+        """How many heads or columns each unit has, if they can be removed."""
         report = self._report([])
         self.blocks = len(report["blocks"])
         self.is_causal = all(block["causal"] for block in report["blocks"])
         self.longest: int = report["sequence"]
         """A length that the model takes: its limit, or 1,024."""
-        self.dense = self.compile([])
+        self.original = self.build([], "original")
+        self.shipped = self.build([], "shipped", self.precision) if self.precision else self.original
+        """The dense library at the precision that will ship."""
         self.inputs = [port for port in self.dense._inputs if port.name not in self.dense._defaults]
         self.objective, self.predicts_tokens = self._choose_objective(options)
+        shape = next(port.shape for port in self.dense._outputs if port.name == self.objective.outputs[0])
+        self.gives_one_logit = isinstance(self.objective, Logits) and shape[1:] in ((), (1,))
         self.generates = self.is_causal and self.predicts_tokens
         self.pools_last = options.pooling == "last" or (self.is_causal and not self.predicts_tokens)
+
+    @cached_property
+    def dense(self) -> Model:
+        return self.load(self.original)
+
+    def release(self) -> None:
+        """Frees the dense model's weights, until it is next used."""
+        vars(self).pop("dense", None)
 
     def _choose_objective(self, options: Options) -> tuple[Objective, bool]:
         """And whether it has a row for each token."""
@@ -90,9 +128,11 @@ class Teacher:
         if not logits and not options.output_name and re.search("hidden|embed|pool", first.name.lower()):
             raise Error(f"the output '{first.name}' does not look like logits; say how it is used with --pooling")
         alike = [name for name in names if name in logits and ports[name].shape == first.shape] or names[:1]
-        per_token = len(first.shape) > 2
-        temperature = 1 if per_token and self.is_causal else _CLASSIFIER_TEMPERATURE
-        return Logits(alike, self.roles, temperature, picks_token=first.shape[1:] == (-1,)), per_token
+        if len(first.shape) <= 2:
+            return Logits(alike, self.roles, _CLASSIFIER_TEMPERATURE, picks_token=first.shape[1:] == (-1,)), False
+        if self.is_causal:
+            return NextTokens(alike, self.roles, 1, picks_token=False), True
+        return TokenLabels(alike, self.roles, _CLASSIFIER_TEMPERATURE, picks_token=False), True
 
     def _transform(self, passes: Sequence[str], *arguments: PathLike) -> str:
         flags = ("--" + each.replace("{", "=").removesuffix("}") for each in passes)
@@ -109,6 +149,11 @@ class Teacher:
 
     def count_tokens(self, batch: Batch) -> int:
         return int(self._report([], **self._find_size(batch))["sequence"])
+
+    def count_flops(self, batch: Batch) -> float:
+        """Of the blocks, for one token."""
+        report = self._report([], **self._find_size(batch))
+        return float(report["total"]["dense_flops"] / report["sequence"])
 
     def find_savings(self, typical: Batch) -> dict[Unit, Saving]:
         """Of each sublayer, or of each block if they cannot be routed apart."""
@@ -138,17 +183,6 @@ class Teacher:
         except Error:
             return measure_all("block")
 
-    def teach(self, batch: Batch) -> Tensor:
-        """The dense model's rows."""
-        return self.objective.get_rows(call(self.dense, batch), batch)
-
-    def rank_kept_first(self, scores: Tensor, batch: Batch) -> Tensor:
-        """The real tokens' scores, with infinity for those that every active unit takes."""
-        real = self.objective.find_real_tokens(batch, scores.shape)
-        places = real.cumsum(1)
-        kept = (places == 1) | ((places == places[:, -1:]) & self.pools_last)
-        return scores.masked_fill(kept, torch.inf)[real]
-
     def store(self, name: str, tensors: Mapping[str, Tensor]) -> str:
         """The pass that loads `tensors`."""
         save_tensors({key: each.detach().contiguous() for key, each in tensors.items()}, self.folder / name)
@@ -164,16 +198,20 @@ class Teacher:
     def write(self, passes: Sequence[str], target: PathLike) -> None:
         self._transform(passes, "-o", Path(target).absolute())
 
+    def load(self, library: Path) -> Model:
+        return load(library, self._threads)
+
     def compile(self, passes: Sequence[str], *flags: str) -> Model:
-        return load(self._build(passes, *flags), self._threads)
+        return self.load(self.build(passes, "library", None, *flags))
 
-    def compile_gradients(self, passes: Sequence[str], globs: Sequence[str]) -> Differentiable:
+    def compile_gradients(self, passes: Sequence[str], globs: Sequence[str], precision: str | None = None) -> Trainable:
         with warnings.catch_warnings(action="ignore", category=CompilerWarning):  # Of norms that share a vector.
-            library = self._build(passes, f"--train={','.join(globs)}")
-        return Differentiable(Kernels(library, self._threads, torch.device("cpu")))
+            library = self.build(passes, "library", precision, f"--train={','.join(globs)}")
+        return Trainable(Kernels(library, self._threads, self._device))
 
-    def _build(self, passes: Sequence[str], *flags: str) -> Path:
-        """Replaces the last library, which stays mapped for as long as it is used."""
-        library, pipeline = self.folder / "library.so", ",".join(["mod-drop-cache", *passes])
+    def build(self, passes: Sequence[str], name: str, precision: str | None = None, *flags: str) -> Path:
+        """Replaces the last library of that name, which stays mapped for as long as it is used."""
+        library, pipeline = self.folder / f"{name}.so", ",".join(["mod-drop-cache", *passes])
+        flags += (f"--target={self._target}", *([f"--precision={precision}"] if precision else []))
         run_tool("mod-compile", "model.mlir", f"--passes={pipeline}", *flags, "-o", library, cwd=self.folder)
         return library

@@ -1,66 +1,82 @@
-"""Corrects a language model's survey by trying plans out.
+"""Settles what the survey cannot foresee, by running drafts of equal cost."""
 
-The probe takes damages to be small and to add up. In a language model neither holds: neighbouring MLPs stand in for
-each other, so that skipping one is cheap and skipping both is not, and a sure prediction hides what it rests on.
-"""
-
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
-from .data import Batch
-from .plan import Frontier, Plan, Survey
-from .teacher import TINY_CAPACITY, Teacher, Unit, call
+from .draft import Draft
+from .lessons import Lesson, Runner
+from .plan import Plan, Prices, Style, Survey
+from .planner import Planner
+from .student import Student
+from .teacher import QUICK_PRECISION, Teacher, call
 
-BATCHES = 2
-# A trial makes one unit's damage this much dearer or cheaper. Each factor has a round of all the units.
-_FACTORS = (4, 1 / 3, 2, 1 / 2, 2)
-
-
-def weigh(survey: Survey, weights: Mapping[Unit, float]) -> Survey:
-    return {
-        unit: found._replace(choices=[each._replace(damage=each.damage * weights[unit]) for each in found.choices])
-        for unit, found in survey.items()
-    }
+_TRIED_BATCHES, _CALIBRATIONS = 12, 6
+_BALANCE_STEP, _MOST_BALANCE_STEPS = 3, 2
+# A change must lower the loss to this share. Prices know nothing of what a style costs in time.
+_WORTHWHILE = 0.93
 
 
 class Trials:
-    """One library serves every plan, with top-k standing in for thresholds."""
+    def __init__(self, teacher: Teacher, survey: Survey, prices: Prices, select: str, lessons: Sequence[Lesson]):
+        self._teacher, self._survey, self._prices, self._select = teacher, survey, prices, select
+        self._lessons = lessons[:_TRIED_BATCHES]
+        self._batches = [each.batch for each in reversed(lessons) if each.is_native]
 
-    def __init__(self, teacher: Teacher, survey: Survey, batches: Iterable[Batch]) -> None:
-        whole = Plan(dict.fromkeys(survey, 1.0), "topk")
-        routers = {whole.name_router(unit)[0]: found.router for unit, found in survey.items()}
-        passes = [*whole.get_passes(teacher), teacher.store("routers", routers), "mod-add-controls"]
-        self._model, self._objective, self._units = teacher.compile(passes), teacher.objective, sorted(survey)
-        self._lessons = [(batch, teacher.teach(batch)) for batch in batches]
+    def prepare(self, plan: Plan) -> Runner:
+        draft = Draft(self._teacher, self._survey, plan, self._batches)
+        if not plan.capacities:
+            return partial(call, self._teacher.load(self._teacher.build(draft.pruning, "library", QUICK_PRECISION)))
+        student = Student(draft, rank=0, seed=0)
+        student.calibrate(itertools.cycle(self._batches), _CALIBRATIONS)
+        run: Runner = torch.no_grad()(student.run)
+        return run
 
-    def measure(self, plan: Plan) -> float:
-        self._model.set_controls([plan.capacities.get(unit, 1) or TINY_CAPACITY for unit in self._units])
-        losses = [
-            self._objective.measure(self._objective.get_rows(call(self._model, batch), batch), dense)
-            for batch, dense in self._lessons
-        ]
-        return float(torch.cat(losses).mean())
+    def _measure(self, plan: Plan) -> float:
+        run, objective = self.prepare(plan), self._teacher.objective
+        rows = ((objective.get_rows(run(each.batch), each.batch), each.rows) for each in self._lessons)
+        return float(torch.cat([objective.measure_softly(*pair) for pair in rows]).mean())
 
-    def improve(self, survey: Survey, flops: float) -> Iterator[Survey]:
-        """After each trial, the survey whose plan for `flops` has done best."""
+    def _find_types(self) -> tuple[str, float]:
+        """The input that tells a pair's texts apart, and the share of the first one's tokens."""
+        teacher = self._teacher
+        for name in (name for name, role in teacher.roles.items() if role == "token_types"):
+            types = (b[name][teacher.objective.find_real_tokens(b, b[name].shape)] for b in self._batches[:32])
+            if (exempt := float((torch.cat(list(types)) != 1).float().mean())) < 0.5:
+                return name, round(exempt, 3)
+        return "", 0
 
-        def make_plan(weights: Mapping[Unit, float]) -> Plan:
-            return Frontier.of(weigh(survey, weights), "topk").meet(flops)
+    def improve(self, cost: float, may_nest: bool, may_add_weights: bool) -> Iterator[Style]:
+        """After each trial, the style that has done best at that cost."""
+        best, least = Style(), torch.inf
+        tried: list[Plan] = []
 
-        def get_saving(unit: Unit) -> float:
-            return sum(each.saving for each in survey[unit].choices if each.capacity == plan.capacities.get(unit))
+        def is_better(style: Style) -> bool:
+            nonlocal best, least
+            planner = Planner(self._survey, self._prices, style, self._select)
+            plan = planner.meet(cost)
+            is_new = all(
+                (plan.capacities, plan.widths, style[1:]) != (p.capacities, p.widths, p.style[1:]) for p in tried
+            )
+            is_moot = style[1:] != best[1:] and not any(unit.kind != "mlp" or style.only for unit in plan.active)
+            if not is_new or is_moot or (tried and planner.get_cost(plan) > cost + 0.02):
+                return False
+            tried.append(plan)
+            if (loss := self._measure(plan)) < _WORTHWHILE * least:
+                best, least = style, loss
+            return best is style
 
-        weights = dict.fromkeys(survey, 1.0)
-        plan = make_plan(weights)
-        least, tried = self.measure(plan), [plan]
-        yield survey
-        for factor in _FACTORS:
-            for unit in sorted(survey, key=get_saving, reverse=factor > 1):
-                other = weights | {unit: weights[unit] * factor}
-                if (candidate := make_plan(other)) in tried:
-                    continue
-                tried.append(candidate)
-                if (loss := self.measure(candidate)) < least:
-                    weights, plan, least = other, candidate, loss
-                yield weigh(survey, weights)
+        is_better(best)
+        for factor in (1 / _BALANCE_STEP, _BALANCE_STEP):
+            for _ in range(_MOST_BALANCE_STEPS if best.balance == 1 else 0):
+                goes_on = is_better(best._replace(balance=best.balance * factor))
+                yield best
+                if not goes_on:
+                    break
+        only, exempt = self._find_types()
+        changes = [{"keys": "routed"}] * may_nest + [{"keys": "separate"}] * may_add_weights
+        for change in changes + [{"only": only, "exempt": exempt}] * bool(only):
+            is_better(best._replace(**change))  # type: ignore[arg-type]
+            yield best
