@@ -1,5 +1,9 @@
 // Bulk copies between global and shared memory, of a range of bytes or of a box
 // of a tensor (TMA).
+//
+// Loads fill what is out of bounds, and stores skip it. A cluster is one block,
+// so shared::cluster is the block's own memory. Swizzles act on address bits,
+// so a pattern starts at a multiple of eight times its width.
 
 #include "Machine/TensorMap.h"
 #include "Ops/MbarrierOps.h"

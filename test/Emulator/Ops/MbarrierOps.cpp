@@ -1,4 +1,5 @@
-// The mbarrier instructions.
+// The mbarrier instructions. The first poll of one with copies outstanding
+// fails, so that a kernel has to loop.
 
 #include "Ops/MbarrierOps.h"
 
