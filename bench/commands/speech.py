@@ -61,17 +61,18 @@ def compare_with_transformers(clips: list[Path], threads: int) -> None:
     print(f"{equal} of {len(clips)} texts equal those of transformers")
 
 
-def measure(runtimes: dict[str, Transcribe], clips: list[Path], label: str) -> None:
-    """They take turns on each clip."""
+def measure(runtimes: dict[str, Transcribe], clips: list[Path], label: str, threads: int) -> None:
+    """They take turns on each clip. One thread is timed by its own work, which leaves other programs out."""
+    now = time.process_time if threads == 1 else time.perf_counter
     seconds, texts = dict.fromkeys(runtimes, 0.0), {name: list[str]() for name in runtimes}
     for run in runtimes.values():
         run(clips[0])
     for clip in clips:
         for name, run in runtimes.items():
             time.sleep(0.02)  # The last one's threads stop spinning.
-            start = time.perf_counter()
+            start = now()
             texts[name].append(run(clip))
-            seconds[name] += time.perf_counter() - start
+            seconds[name] += now() - start
     normalize = transformers.AutoTokenizer.from_pretrained(NAME).normalize
     said = [normalize(clip.with_suffix(".txt").read_text()) for clip in clips]
     rates = {name: jiwer.wer(said, list(map(normalize, heard))) for name, heard in texts.items()}
@@ -86,6 +87,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="*", choices=PEER_TYPES, default=list(PEER_TYPES))
     parser.add_argument("--lengths", nargs="*", choices=SCORED, default=list(SCORED))
     parser.add_argument("--compared", type=int, default=10, help="the short clips that transformers gets; and two long")
+    parser.add_argument("--clips", type=int, help="the most of each length")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
@@ -99,7 +101,7 @@ def main() -> None:
         for precision in args.precisions:
             runtimes = open_runtimes(folder, precision, args.threads)
             for name in args.lengths:
-                measure(runtimes, clips[name], f"{precision}, {name}")
+                measure(runtimes, clips[name][: args.clips], f"{precision}, {name}", args.threads)
 
 
 if __name__ == "__main__":

@@ -127,8 +127,6 @@ def _answer(model: Pretrained, options: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # Or transformers announces that it has no PyTorch, which is as it should be.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         options = _build_parser().parse_intermixed_args(arguments)
         setup = {name: getattr(options, name) for name in ("revision", "target", "precision", "threads")}

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ _SETTINGS = (
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "LICEN[CS]E*", "NOTICE*"),
     *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),
 )
+
+# transformers would announce that, but it is as it should be.
+logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())
 
 
 class _Silent(tqdm):  # type: ignore[misc]

@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._model import Model, OnToken
 from .._tools import Error
 from .repository import Repository
@@ -16,7 +18,11 @@ class _Kind(NamedTuple):
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int) and 0 <= value < 2**63
+    return isinstance(value, int | np.integer) and 0 <= int(value) < 2**63
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -25,15 +31,15 @@ def _listed(value: Any) -> list[Any]:
 
 _COUNT = _Kind("an integer of at least 0", _is_count)
 _TOKENS = _Kind("token ids", lambda value: all(map(_is_count, _listed(value))))
-_SHARE = _Kind("a number from 0 to 1", lambda value: isinstance(value, int | float) and 0 <= value <= 1)
+_SHARE = _Kind("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1)
 _FOLLOWED = {
     **dict.fromkeys(("max_new_tokens", "max_length", "min_new_tokens", "min_length", "no_repeat_ngram_size"), _COUNT),
     **dict.fromkeys(("top_k", "seed", "bos_token_id", "decoder_start_token_id", "forced_bos_token_id"), _COUNT),
     **dict.fromkeys(("eos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"), _TOKENS),
     **dict.fromkeys(("top_p", "min_p"), _SHARE),
     "do_sample": _Kind("True or False", lambda value: isinstance(value, bool)),
-    "temperature": _Kind("a number of at least 0", lambda x: isinstance(x, int | float) and 0 <= x < math.inf),
-    "repetition_penalty": _Kind("a number above 0", lambda x: isinstance(x, int | float) and 0 < x < math.inf),
+    "temperature": _Kind("a number of at least 0", lambda x: _is_number(x) and 0 <= x < math.inf),
+    "repetition_penalty": _Kind("a number above 0", lambda x: _is_number(x) and 0 < x < math.inf),
     "stop_strings": _Kind("strings", lambda value: all(isinstance(each, str) and each for each in _listed(value))),
 }
 # Each with the value that changes nothing. The second lot matters only to sampling.
@@ -62,7 +68,8 @@ class Sampling:
         self._values = values = read_settings(repository)
         if any(given.get(name) for name in _ASKING_TO_SAMPLE):
             values["do_sample"] = True
-        if "max_length" in given:
+        self._is_length_given = given.get("max_length") is not None
+        if self._is_length_given:
             values.pop("max_new_tokens", None)
         values |= given
         for name, (expected, accepts) in _FOLLOWED.items():
@@ -88,7 +95,7 @@ class Sampling:
     def count_new_tokens(self, length: int, usual: int) -> int:
         """The most that may follow a prompt of `length`. An end that is forced takes the last one's place."""
         left = self.get("max_length", 0) - length
-        count: int = self.get("max_new_tokens", left if left > 0 else usual)
+        count: int = self.get("max_new_tokens", left if left > 0 or self._is_length_given else usual)
         return max(count - bool(_listed(self.get("forced_eos_token_id"))), 0)
 
     def run(self, model: Model, prompts: Sequence[list[int]], count: int, on_token: OnToken, **options: Any) -> None:
@@ -103,7 +110,7 @@ class Sampling:
         }
         if self._temperature:
             options |= {"top_k": self.get("top_k", _USUAL_TOP_K), "min_p": self.get("min_p", 0)}
-            options["top_p"] = self.get("top_p", 0)
+            options["top_p"] = max(self.get("top_p", 1), 1e-9)  # Here 0 keeps one token, and there it is off.
         if self.is_stepwise:
             (prompt,) = prompts
             self._run_stepwise(model, list(prompt), count, on_token, options)

@@ -86,6 +86,7 @@ class Transcriber(Pretrained):
 
     def __init__(self, repository: Repository, task: Task, setup: Setup) -> None:
         super().__init__(repository, task, setup)
+        self.tokenizer.clean_up_tokenization_spaces = False  # transformers ignores it for Whisper, with a warning.
         self._extractor = repository.load("AutoFeatureExtractor", "feature extractor")
         encoder, decoder = self._find_onnx()
         self._encoder, self._decoder = self._compile(encoder), Decoder(repository, self._compile(decoder, decode=True))
