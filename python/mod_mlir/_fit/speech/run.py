@@ -1,10 +1,10 @@
 """The stages of a fit of Whisper's encoder."""
 
+import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -12,12 +12,12 @@ from safetensors.numpy import save_file
 from ..._description import describe_after
 from ..._model import Model, compile
 from ..._pretrained.repository import Repository
-from ..._pretrained.sampling import Sampling
 from ..._pretrained.speech import Decoder, listen
 from ..._tools import Error, run_tool
 from ..clock import Clock
 from ..options import Options
 from ..result import FitResult
+from .judge import OUTPUT, Judge
 from .padding import Floats, fit_router, fit_update
 from .recordings import Recordings
 
@@ -25,7 +25,10 @@ _OPTIONS = ("data", "flops", "max_loss", "minutes", "seed", "threads", "quiet")
 # The windows that each regression gets, if its share of the time allows. More do not help.
 _ROUTER_WINDOWS, _UPDATE_WINDOWS, _SHARE = 96, 32, 0.25
 _RANK = 16
-_INPUT, _OUTPUT = "mod.input.0", "last_hidden_state"
+# The start of a window takes the blocks whatever it holds. A short clip loses its last word without some padding to end
+# it, and a router that sees one token cannot tell where that is. These shares are tried in turn, to meet a budget.
+_FOR_SPEED, _FOR_QUALITY = (0.3, 0.15, 0), (0.3, 0.5, 0.75)
+_INPUT = "mod.input.0"
 _CONVERT = f"--mod-convert=blocks=all select=threshold keys=routed nested=true otherwise=linear rank={_RANK}"
 
 
@@ -62,27 +65,34 @@ class SpeechRun:
             raise Error(f"{self._repository.name} is routed already; fit the dense model")
         blocks, last = len(found["blocks"]), f"mod.block.{len(found['blocks']) - 1}"
         decoder = Decoder(self._repository, compile(self._decoder, decode=True, threads=options.threads))
+        tokens = self._repository.config["max_source_positions"]
         exposing = "--mod-convert=blocks=0 capacity=1", "--mod-expose=what=input,blocks"
         stem = self._compile(*exposing, f"--mod-outputs=names={_INPUT}")
-        dense = self._compile(*exposing, f"--mod-outputs=names={_INPUT},{last},{_OUTPUT}")
+        dense = self._compile(*exposing, f"--mod-outputs=names={_INPUT},{last},{OUTPUT}")
 
         windows = clock.ration(recordings.scatter(_ROUTER_WINDOWS), _SHARE, "telling sound from padding")
         router = fit_router(((each, listen(stem, each)[_INPUT]) for each in windows), options.seed)
         windows = clock.ration(recordings.vary(_UPDATE_WINDOWS), _SHARE, "learning the padding's rows")
         outputs = (listen(dense, each) for each in windows)
         update = fit_update(((each[_INPUT], each[last]) for each in outputs), router, _RANK)
-        passes = _CONVERT, self._store(blocks, router, *update)
+        weights = self._store(blocks, router, *update)
 
-        clock.show("compiling the result")
-        flops, loss = self._score(dense, self._compile(*passes, "--mod-count-flops"), decoder, recordings)
-        if options.max_loss and loss > options.max_loss:
-            raise Error(f"option '--max-loss': skipping the padding loses {loss:.4f}, and there is no lighter plan")
+        held = clock.ration(recordings.get_held(), _SHARE, "transcribing the held-back clips")
+        judge = Judge(self._repository, decoder, dense, held)
+        for kept in _FOR_SPEED if options.flops else _FOR_QUALITY:
+            clock.show(f"scoring, with the first {kept:.0%} of a window always taken")
+            passes = f"{_CONVERT} keep-first={max(round(kept * tokens), 1)}", weights
+            score = judge.score(self._compile(*passes, "--mod-expose=what=rows", "--mod-count-flops"))
+            if score.flops <= (options.flops or 1) and score.loss <= (options.max_loss or math.inf):
+                break
+        if score.loss > (options.max_loss or math.inf):
+            raise Error(f"option '--max-loss': no routing was found that loses as little as {options.max_loss}")
         warnings = []
-        if options.flops and flops > options.flops:
-            warnings.append(f"the held-back clips take {flops:.1%} of the FLOPs, as only their padding is skipped")
+        if score.flops > (options.flops or 1):
+            warnings.append(f"the held-back clips take {score.flops:.1%} of the FLOPs, as only their padding is skipped")
         self._transform(*passes, "-o", str(self._target))
-        capacities = dict.fromkeys(map(str, range(blocks)), flops)
-        return FitResult(flops, loss, "KL divergence of the text", capacities, 0, warnings, [recordings.summary])
+        capacities = dict.fromkeys(map(str, range(blocks)), score.taken)
+        return FitResult(score.flops, score.loss, "KL divergence", capacities, 0, warnings, [recordings.summary])
 
     def _transform(self, *arguments: str) -> None:
         run_tool("mod-opt", "dense.mlir", *arguments, cwd=self._folder)
@@ -103,27 +113,3 @@ class SpeechRun:
             {name: each.astype(np.float32, order="C") for name, each in weights.items()}, self._folder / "weights"
         )
         return "--mod-load-weights=file=weights"
-
-    def _score(self, dense: Model, fitted: Model, decoder: Decoder, recordings: Recordings) -> tuple[float, float]:
-        """The share of the FLOPs, and the mean divergence at each token of the dense model's text."""
-        sampling, flops, divergences = Sampling(self._repository, {"do_sample": False}), [], []
-        for features in self._clock.ration(recordings.get_held(), _SHARE, "scoring"):
-            expected, got = listen(dense, features), listen(fitted, features)
-            tokens = _write(decoder, expected[_OUTPUT], sampling)
-            logits = (decoder.predict(each[_OUTPUT], tokens[:-1]) for each in (expected, got))
-            p, q = (_log_softmax(each) for each in logits)
-            divergences.append((np.exp(p) * (p - q)).sum(1))
-            flops.append(got["mod.flops"])
-        return float(np.mean(flops)), float(np.concatenate(divergences).mean())
-
-
-def _write(decoder: Decoder, states: Floats, sampling: Sampling) -> list[int]:
-    """The prompt, and then the text."""
-    tokens = decoder.make_prompt(states, decoder.find_language(None), decoder.find_task(None))
-    decoder.write([states], list(tokens), sampling, lambda _, token: tokens.append(token))
-    return tokens
-
-
-def _log_softmax(logits: Floats) -> Any:
-    shifted = logits - logits.max(1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
