@@ -21,8 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _build_parser() -> _Parser:
     parser = _Parser(prog="mod-fit", description=__doc__.partition(": ")[2].capitalize(), allow_abbrev=False)
-    parser.add_argument("source", metavar="MODEL", help="a dense .onnx or .mlir file")
-    parser.add_argument("-o", dest="output", metavar="FILE", required=True, help="the routed .onnx or .mlir file")
+    parser.add_argument("source", metavar="MODEL", help="a Hugging Face name or folder, or an .onnx or .mlir file")
+    parser.add_argument("-o", dest="output", metavar="PATH", required=True, help="a new folder, or a model's file")
     for each in fields(Options):
         flag, about = f"--{each.name.replace('_', '-')}", dict(each.metadata)
         if about["type"] is bool:
