@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with sst2_train.tsv and sst2_dev.tsv")
     parser.add_argument("--keep", type=Path, help="a folder for the models, which are then used again")
     parser.add_argument("--flops", type=float, default=0.6)
-    parser.add_argument("--minutes", type=float, default=2)
+    parser.add_argument("--minutes", type=float, default=1.5)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     with open_folder(args.keep) as folder:

@@ -97,9 +97,9 @@ def test_the_fitted_encoder_skips_padding_and_takes_all_sound(whisper, tmp_path)
     for i in range(10):
         write_wave(data / f"{i}.WAV", draw.normal(0, 0.1, 8000))
     with pytest.raises(mod_mlir.Error, match="option '--rank' does not apply to a speech model"):
-        mod_mlir.fit(whisper.folder, fitted, data=data, flops=0.5, rank=3)
+        mod_mlir.fit(whisper.folder, fitted, data=data, rank=3)
     with pytest.raises(mod_mlir.Error, match="is not a folder of audio"):
-        mod_mlir.fit(whisper.folder, fitted, data=whisper.folder, flops=0.5)
+        mod_mlir.fit(whisper.folder, fitted, data=whisper.folder)
     result = mod_mlir.fit(whisper.folder, fitted, data=data, flops=0.1, threads=1, quiet=True)
     assert 0.1 < result.flops < 0.3 and "only their padding is skipped" in result.warnings[0]
     assert "read 10 clips" in result.data[0]

@@ -11,6 +11,7 @@ from .._pretrained.modules import Modules
 from .._pretrained.repository import Repository
 from .._pretrained.tasks import Task, find_onnx, find_task
 from .._tools import Error, PathLike, run_tool, spell_path
+from . import processes
 from .options import Options
 from .paths import follow
 from .result import FitResult
@@ -96,6 +97,8 @@ def _fit_speech(repository: Repository, folder: _Folder, options: Options) -> Fi
     from .speech.run import SpeechRun, check_options
 
     check_options(options)
+    if processes.get_size() > 1:
+        raise Error(f"{Task.SPEECH.value} is fitted in one process, and not under torchrun")
     encoder, decoder = find_onnx(repository, Task.SPEECH, not options.quiet)
     with folder.writing(repository) as onnx:
         result = SpeechRun(repository, (encoder, decoder), onnx / "encoder_model.onnx", options).execute()
@@ -120,5 +123,8 @@ def fit_repository(name: PathLike, target: PathLike, options: Options, fit_file:
     (dense,) = find_onnx(repository, task, not options.quiet)
     if not folder:
         return fit_file(dense, Path(target), options)
+    if processes.get_rank():  # Only the first of torchrun's processes writes.
+        (folder.partial / "onnx").mkdir(parents=True, exist_ok=True)
+        return fit_file(dense, folder.partial / "onnx/model.onnx", replace(options, report=None, second_data=None))
     with folder.writing(repository) as onnx:
         return fit_file(dense, onnx / "model.onnx", replace(options, report=folder.redirect(options.report)))

@@ -9,6 +9,7 @@ from ..._model import Model
 from ..._pretrained.repository import Repository
 from ..._pretrained.sampling import Sampling
 from ..._pretrained.speech import Decoder, listen
+from ..share import Share
 from .padding import Floats
 
 OUTPUT = "last_hidden_state"
@@ -20,8 +21,8 @@ class Score(NamedTuple):
     """The share of the tokens."""
     loss: float
     """The mean KL divergence."""
-    agreements: Floats
-    """For each token of the texts, whether both models find the same one likeliest."""
+    quality: Share
+    """Of the texts' tokens, those at which both models find the same one likeliest."""
 
 
 class _Clip(NamedTuple):
@@ -58,5 +59,7 @@ class Judge:
             taken.append((outputs["mod.rows.0"] >= 0).sum() / len(clip.states))
             divergences.append((np.exp(dense) * (dense - routed)).sum(1))
             agreements.append(dense.argmax(1) == routed.argmax(1))
-        loss = float(np.concatenate(divergences).mean())
-        return Score(float(np.mean(flops)), float(np.mean(taken)), loss, np.concatenate(agreements))
+        loss, same = float(np.concatenate(divergences).mean()), np.concatenate(agreements)
+        return Score(
+            float(np.mean(flops)), float(np.mean(taken)), loss, Share(float(same.mean()), len(same), len(same))
+        )

@@ -21,7 +21,7 @@ from .judge import OUTPUT, Judge
 from .padding import Floats, fit_router, fit_update
 from .recordings import Recordings
 
-_OPTIONS = ("data", "flops", "max_loss", "minutes", "seed", "threads", "quiet")
+_OPTIONS = ("data", "quality", "flops", "max_loss", "minutes", "seed", "threads", "quiet")
 # The windows that each regression gets, if its share of the time allows. More do not help.
 _ROUTER_WINDOWS, _UPDATE_WINDOWS, _SHARE = 96, 32, 0.25
 _RANK = 16
@@ -83,16 +83,22 @@ class SpeechRun:
             clock.show(f"scoring, with the first {kept:.0%} of a window always taken")
             passes = f"{_CONVERT} keep-first={max(round(kept * tokens), 1)}", weights
             score = judge.score(self._compile(*passes, "--mod-expose=what=rows", "--mod-count-flops"))
-            if score.flops <= (options.flops or 1) and score.loss <= (options.max_loss or math.inf):
+            is_good = score.loss <= (options.max_loss or math.inf) and score.quality.mean >= (options.quality or 0)
+            if is_good and score.flops <= (options.flops or 1):
                 break
-        if score.loss > (options.max_loss or math.inf):
-            raise Error(f"option '--max-loss': no routing was found that loses as little as {options.max_loss}")
+        if not is_good:
+            flag = "quality" if options.quality else "max-loss"
+            raise Error(f"option '--{flag}': the lightest routing loses {score.loss:.4f}, and keeps {score.quality}")
         warnings = []
         if score.flops > (options.flops or 1):
-            warnings.append(f"the held-back clips take {score.flops:.1%} of the FLOPs, as only their padding is skipped")
+            warnings.append(
+                f"the held-back clips take {score.flops:.1%} of the FLOPs, as only their padding is skipped"
+            )
         self._transform(*passes, "-o", str(self._target))
         capacities = dict.fromkeys(map(str, range(blocks)), score.taken)
-        return FitResult(score.flops, score.loss, "KL divergence", capacities, 0, warnings, [recordings.summary])
+        verdict = f"The decoder predicts the same next token for {score.quality} of the held-back texts' tokens."
+        figures = score.flops, score.loss, "KL divergence", capacities, 0
+        return FitResult(*figures, warnings, [recordings.summary], quality=score.quality, verdict=verdict)
 
     def _transform(self, *arguments: str) -> None:
         run_tool("mod-opt", "dense.mlir", *arguments, cwd=self._folder)
