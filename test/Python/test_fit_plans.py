@@ -12,10 +12,12 @@ import torch
 
 import mod_mlir
 from harness import EMULATOR, assert_close, read_weights, run_onnxruntime
+from mod_mlir._fit.data import Data
 from mod_mlir._fit.draft import Draft
-from mod_mlir._fit.lessons import teach
+from mod_mlir._fit.lessons import Copying, teach
 from mod_mlir._fit.options import Options
 from mod_mlir._fit.plan import Finding, Plan, Style
+from mod_mlir._fit.sources import open_source
 from mod_mlir._fit.student import Student
 from mod_mlir._fit.teacher import Teacher, Unit, call
 from transformer import Config, Transformer, write
@@ -62,8 +64,8 @@ def test_a_reranker_keeps_its_best_passages(dense, tmp_path):
     result, fresh = fit(3000, quality=0.7, use="pruning"), make_pairs(3000, 1)
     assert result.widths
     assert result.quality.mean >= 0.7
-    assert result.quality.count > 290
-    assert f"same best passage for {result.quality} of {result.quality.count} held-back queries" in result.verdict
+    assert result.quality.size > 290
+    assert f"same best passage for {result.quality} of {result.quality.size} held-back queries" in result.verdict
     assert result.verdict.startswith("Not worth it") == (result.speed_up < 1.1)
     expected, got = (
         run_onnxruntime(path, fresh)["output"].reshape(-1, PASSAGES).argmax(1)
@@ -90,6 +92,15 @@ def test_a_style_ships_as_it_trained(style, dense, tmp_path, monkeypatch):
     for unit, capacity in capacities.items():
         assert (found[f"mod.rows.{unit.block}"] >= 0).sum() / feed["types"].size == pytest.approx(capacity, abs=0.05)
     assert ("mod.separate.1.key.weight" in read_weights(tmp_path / "fitted.onnx")) == (style.keys == "separate")
+
+
+def test_a_language_model_is_asked_to_copy(tmp_path):
+    config, ids = Config(layers=1, heads=2, vocabulary=32), np.random.default_rng(0).integers(0, 32, (9, 64))
+    np.savez(data := tmp_path / "ids.npz", input_ids=ids, attention_mask=np.ones_like(ids))
+    teacher = Teacher(write(config, tmp_path / "dense.onnx"), tmp_path, options := Options(data=data, threads=1))
+    copying = Copying(teacher, Data.shuffle(open_source(data, teacher, options), 0), seed=0)
+    assert copying.measure(partial(call, teacher.dense)) < 0.2
+    assert copying.measure(lambda batch: {"output": torch.eye(32)[batch["input_ids"].roll(-1, 1)]}) == 1
 
 
 def test_two_processes_on_the_emulator(dense, tmp_path):

@@ -32,7 +32,7 @@ def _show_builds(teacher: Teacher, review: Review) -> str:
     objective, rows = teacher.objective, []
     for build, (quality, (least, median, most)) in review.figures.items():
         name = ("Fitted" if build.is_fitted else "Dense") + (f", {build.precision}" if build.precision else "")
-        cells = [f"{quality.mean:.1%}", "{:.1%} to {:.1%}".format(*quality.interval), f"{quality.count:,}"]
+        cells = [f"{quality.mean:.1%}", "{:.1%} to {:.1%}".format(*quality.interval), f"{quality.size:,}"]
         cells += [f"{median:.2f}&times;", f"{least:.2f} to {most:.2f}"]
         if build == Build(False, None):  # It is the yardstick.
             cells[1] = cells[4] = ""
@@ -48,7 +48,7 @@ def _show_builds(teacher: Teacher, review: Review) -> str:
 
 def _show_others(teacher: Teacher, review: Review) -> str:
     def describe(dense: Score, score: Score) -> list[str]:
-        cells = [str(score.quality), f"{score.quality.count:,}", f"{score.loss:.4f}"]
+        cells = [str(score.quality), f"{score.quality.size:,}", f"{score.loss:.4f}"]
         return cells + ([f"{dense.perplexity:.1f} → {score.perplexity:.1f}"] if score.perplexity else [])
 
     objective, marks, dense = teacher.objective, review.marks, review.dense

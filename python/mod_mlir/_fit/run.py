@@ -92,7 +92,7 @@ class Run(Job):
             self._exam = Exam(teacher, self._judged, clock, _SCORING, is_strict=bool(quality))
         if quality and (whole := self._exam.dense.score.quality).bound(-1) < quality:
             raise Error(
-                f"option '--quality': the {whole.count} {teacher.objective.answerers} that can be held back from "
+                f"option '--quality': the {whole.size} {teacher.objective.answerers} that can be held back from "
                 f"{options.data} are too few to show {quality}; give more data, or another budget"
             )
         self._reviewer = Reviewer(teacher, self._held, clock, _SCORING, is_strict=bool(quality or options.report))

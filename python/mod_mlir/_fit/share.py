@@ -9,8 +9,8 @@ _SURE = 2.576
 
 class Share(NamedTuple):
     mean: float
-    count: int
-    """Of the samples, queries or tokens that it rests on."""
+    size: int
+    """How many samples, queries or tokens it rests on."""
     weight: float
     """So many independent answers, each right or wrong, would be as precise."""
 

@@ -78,5 +78,5 @@ class Trials:
         only, exempt = self._find_types()
         changes = [{"keys": "routed"}] * may_nest + [{"keys": "separate"}] * may_add_weights
         for change in changes + [{"only": only, "exempt": exempt}] * bool(only):
-            is_better(best._replace(**change))  # type: ignore[arg-type]
+            is_better(best._replace(**change))
             yield best

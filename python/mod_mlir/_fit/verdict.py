@@ -13,9 +13,9 @@ _LEAST_GAIN = 1.1
 def state_verdict(review: Review, objective: Objective, precision: str | None) -> str:
     gain, quality = review.speed_ups[1], review.marks.score.quality
     dense = f"the dense model{f' in {precision}' if precision else ''}"
-    kept = f"keeps the same {objective.answer} for {quality} of {quality.count:,} held-back {objective.answerers}"
+    kept = f"keeps the same {objective.answer} for {quality} of {quality.size:,} held-back {objective.answerers}"
     if objective.answerers == "embeddings":
-        kept = f"keeps {quality} of the {objective.answer} of {quality.count:,} held-back embeddings"
+        kept = f"keeps {quality} of the {objective.answer} of {quality.size:,} held-back embeddings"
     if not review.plan.capacities and not review.plan.widths:
         verdict = "Not worth it: nothing could be saved within the budget, so the model is unchanged."
     elif gain < _LEAST_GAIN:
