@@ -24,7 +24,7 @@ from runtimes.genai import GenerationLoop
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A model, and its --flops.
-FITS = {"gpt2": (GPT2, 0.44), "smollm2": (SMOLLM2, 0.55)}
+FITS = {"gpt2": (GPT2, 0.45), "smollm2": (SMOLLM2, 0.55)}
 PROMPT, NEW_TOKENS = 1000, 8
 
 

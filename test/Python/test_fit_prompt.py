@@ -34,7 +34,7 @@ def measure_kl(dense, routed, feed):
 
 
 def test_a_fit(folder, monkeypatch):
-    """It is interrupted once, and its first plan is said not to copy."""
+    """It is interrupted once, and is said not to copy until its router is widened twice."""
     losses, judge, train = iter([0.5, 0.5, 0.5]), Judge.__call__, run.PromptRun._train
 
     def interrupt(*_):
@@ -53,6 +53,7 @@ def test_a_fit(folder, monkeypatch):
     result = fit(folder, **options)
     assert result.flops > 0.62
     assert result.steps == 4
+    assert min(result.capacities.values()) in run._WIDER_SHARES
     assert any("over the budget, so as to copy" in warning for warning in result.warnings)
     assert [figures.tokens for figures in result.prompts] == [48]
     assert {"First token", "Perplexity", "Copying"} <= set(Page((folder / "report.html").read_text()).texts)

@@ -1,6 +1,5 @@
 """How far what follows a prompt is from the dense model's."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -21,8 +20,7 @@ class Verdict(NamedTuple):
     loss: float
     """With that on strings."""
     lost_copies: float
-    """The share of the strings' tokens that the dense model repeats, less the share that this one does, at the
-    length where that is the most."""
+    """The share of the strings' tokens that the dense model repeats, less the share that this one does."""
 
 
 def keep_following(teacher: Teacher, following: int) -> str:
@@ -53,12 +51,12 @@ class Judge:
     def __call__(self, run: Callable[[Batch], Tensor]) -> Verdict:
         on_text: list[Tensor] = []
         on_strings: list[Tensor] = []
-        lost: dict[int, list[Tensor]] = defaultdict(list)
+        lost: list[Tensor] = []
         for window, dense in self._lessons:
             with torch.no_grad():
                 logits = run(window.batch)
             (on_text if window.copied is None else on_strings).append(self._objective.measure(logits, dense))
             if window.copied is not None:
-                lost[window.length].append(count_copies(dense, window) - count_copies(logits, window))
-        text, strings, *copies = (float(torch.cat(each).mean()) for each in (on_text, on_strings, *lost.values()))
-        return Verdict(text, text + COPYING_WEIGHT * strings, max(copies))
+                lost.append(count_copies(dense, window) - count_copies(logits, window))
+        text, strings, copies = (float(torch.cat(each).mean()) for each in (on_text, on_strings, lost))
+        return Verdict(text, text + COPYING_WEIGHT * strings, copies)

@@ -102,19 +102,21 @@ class Projections:
 
     def measure_errors(
         self, batches: Iterable[Batch], needed: Needed, matrices: Mapping[str, Tensor]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """For each token: the input of the first skipped unit, and the error of each of `matrices`."""
-        first = self._units.get_skipped(needed)[0]
-        model = self._compile([f"mod.input.{first}"])
-        inputs: list[Tensor] = []
+    ) -> dict[str, Tensor]:
+        """The root mean square of each column of each of `matrices`."""
         errors: dict[str, list[Tensor]] = {stem: [] for stem in matrices}
         for batch in batches:
-            inputs += self._run(model, batch, needed).values()
             dense = self.read_dense(batch, needed)
             for block, rows in self.read(batch, needed).items():
                 for stem, copy in self.get_matrices(block).items():
                     errors[stem].append(extend(rows) @ matrices[stem] - extend(dense[block]) @ copy)
-        return torch.cat(inputs), {stem: torch.cat(parts) for stem, parts in errors.items()}
+        return {stem: torch.cat(parts).square().mean(0).sqrt() for stem, parts in errors.items()}
+
+    def read_stream(self, groups: Iterable[Iterable[Batch]], needed: Needed) -> list[Tensor]:
+        """For each token of each group of batches: the input of the first skipped unit."""
+        name = f"mod.input.{self._units.get_skipped(needed)[0]}"
+        model = self._compile([name])
+        return [torch.cat([self._run(model, batch, needed)[name] for batch in batches]) for batches in groups]
 
 
 def split(matrices: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -32,6 +32,10 @@ class Units:
         """If a router takes that `share` of the prompt through the other units."""
         return 1 - (1 - share) * sum(self.costs[unit] for unit in self.get_skipped(needed))
 
+    def find_share(self, needed: Needed, flops: float) -> float:
+        """The inverse, which is negative if `needed` alone takes more."""
+        return 1 - (1 - flops) / (1 - self.count_flops(needed))
+
     def get_controls(self, needed: Needed) -> list[list[float]]:
         """For the model of `route_all`."""
         return [[1.0 if unit in needed else TINY_CAPACITY, 0] for unit in self.costs]

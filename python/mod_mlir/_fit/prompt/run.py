@@ -20,19 +20,19 @@ from .figures import compare
 from .judge import Judge, Tutor, Verdict
 from .keys import Projections
 from .plan import Needed, Units
+from .router import Router
 from .search import Search
 from .student import Student
 from .windows import Lengths, Window, Windows
 
 # Shares of the time.
-_SURVEYING, _SWAPPING, _REGRESSING, _SCORING = 0.09, 0.05, 0.22, 0.06
+_SURVEYING, _SWAPPING, _REGRESSING, _RESUMING, _WIDENING, _SCORING = 0.09, 0.05, 0.22, 0.02, 0.05, 0.06
 # The share of a string's tokens that a model may fail to copy beyond the dense one. The search may lose more, since
-# a longer regression and training win that back.
+# a longer regression, training and the router win that back.
 _MOST_LOST, _MOST_LOST_UNTRAINED = 0.03, 0.15
-# The share of the time that is kept for a round with one unit more, if that is enough for one.
-_RESERVE = 0.35
-_MOST_REGRESSED, _ROUTER_WINDOWS, _MOST_SCORED, _WINDOWS_PER_STEP = 600, 6, 96, 2
-_LEAST_SHARE = 0.01
+_MOST_REGRESSED, _ERROR_WINDOWS, _ROUTER_WINDOWS, _MOST_SCORED, _WINDOWS_PER_STEP = 600, 4, 10, 96, 2
+# The share of a prompt that a plan leaves room to route, and then those that the router may be widened to.
+_SHARE, _WIDER_SHARES = 0.08, (0.12, 0.18, 0.3, 0.5, 1.0)
 
 
 @dataclass
@@ -42,10 +42,14 @@ class _State:
     needed: list[Unit]
     flops: float
     """The budget."""
-    worths: dict[Unit, float]
     elapsed: float = 0
     steps: int = 0
     matrices: dict[str, Tensor] = field(default_factory=dict)
+
+
+def _leave_room(flops: float) -> float:
+    """What whole units may take of that budget."""
+    return 1 - (1 - flops) / (1 - _SHARE)
 
 
 class PromptRun(Job):
@@ -62,54 +66,68 @@ class PromptRun(Job):
         self._windows = Windows(teacher, self._data, lengths, options.seed)
         clock.show("compiling for trials")
         self._tutor, self._keys = Tutor(teacher, lengths.following), Projections(teacher, self._units)
-        self._search = Search(teacher, self._tutor, self._units, self._keys, self._windows, lengths)
         windows = Windows(teacher, judged, lengths, options.seed)
-        kinds = [(lengths.short, False)] * 4 + [(lengths.short, True)] * 4 + [(lengths.longest, True)] * 5
+        kinds = [(lengths.short, False)] * 4 + [(lengths.short, True), (lengths.longest, True)] * 7
         self._judge = Judge(self._tutor, itertools.starmap(windows.draw, [*kinds, (lengths.longest, False)]))
 
         if saved := self._checkpoint.load():
             self._state = _State(**saved)
-            self._search.worths = self._state.worths
             clock.add(self._state.elapsed - clock.elapsed)
             clock.show(f"resuming from {self._checkpoint.path}")
-            self._search.sharpen(self._judge, frozenset(self._state.needed))
         else:
             self._state = self._plan()
-        return self._finish(self._train_until_it_copies())
+            self._save()
+        student = self._make_student()
+        self._widen(student, self._train(student))
+        return self._finish(student)
 
     def _plan(self) -> _State:
-        search, clock, most = self._search, self._clock, self._options.max_loss
-        needed = search.meet(self._options.flops or 0)
+        clock, most = self._clock, self._options.max_loss
+        search = Search(self._teacher, self._tutor, self._units, self._keys, self._windows, self._lengths)
+        flops = self._options.flops or 0
+        needed = search.meet(_leave_room(flops))
         needed = search.complete(needed, lambda verdict: verdict.divergence <= most) if most else needed
-        flops = self._options.flops or self._units.count_flops(needed)
+        flops = flops or self._units.count_flops(needed, _SHARE)
         deque(clock.ration(search.survey(needed), _SURVEYING, "measuring the units"), maxlen=0)
-        needed = deque(clock.ration(search.improve(needed, flops), _SWAPPING, "trying plans"), maxlen=1)[0]
+        needed = deque(clock.ration(search.improve(needed, _leave_room(flops)), _SWAPPING, "trying plans"), maxlen=1)[0]
         clock.show("finding the units that copying needs")
         search.sharpen(self._judge, needed)
         needed = search.complete(needed, lambda verdict: verdict.lost_copies <= _MOST_LOST_UNTRAINED)
-        return _State(sorted(needed), flops, search.worths)
+        return _State(sorted(needed), flops)
 
     def _save(self) -> None:
         self._state.elapsed = self._clock.elapsed
         self._checkpoint.save(vars(self._state))
 
-    def _make_student(self, needed: Needed) -> Student:
-        """What the units leave of the budget goes to a router."""
-        keys, units, lengths = self._keys, self._units, self._lengths
-        batches = self._windows.sample(lengths.short, lengths.longest)
-        regressed = self._clock.ration(itertools.islice(batches, _MOST_REGRESSED), _REGRESSING, "regressing the keys")
+    def _make_router(self, needed: Needed) -> Router:
+        """It gets what the units leave of the budget, or the usual share if copying has broken that already."""
+        windows, length = self._windows, self._lengths.middle
+        scrambled, marks = zip(*(windows.scramble(length) for _ in range(_ROUTER_WINDOWS)), strict=True)
+        texts = (windows.draw(length).batch for _ in range(_ROUTER_WINDOWS))
+        stream, text = self._keys.read_stream([scrambled, texts], needed)
+        share = self._units.find_share(needed, self._state.flops)
+        return Router(stream, torch.cat([each[1:] for each in marks]), text, share if share >= 0 else _SHARE)
+
+    def _make_student(self) -> Student:
+        state, keys, units, lengths = self._state, self._keys, self._units, self._lengths
+        needed, batches = frozenset(state.needed), self._windows.sample(lengths.short, lengths.longest)
+        time = _RESUMING if state.matrices else _REGRESSING
+        regressed = self._clock.ration(itertools.islice(batches, _MOST_REGRESSED), time, "regressing the keys")
         sums = keys.add_up(((batch, keys.read_dense(batch, needed)) for batch in regressed), needed)
         self._clock.show("compiling the routed model")
-        share = 1 - (1 - self._state.flops) / (1 - units.count_flops(needed))
-        share = share if share >= _LEAST_SHARE else 0.0
-        return Student(
-            self._teacher, units, keys, lengths, needed, sums, itertools.islice(batches, _ROUTER_WINDOWS), share
-        )
+        matrices = state.matrices or keys.regress(sums)
+        errors = keys.measure_errors(itertools.islice(batches, _ERROR_WINDOWS), needed, matrices)
+        router = self._make_router(needed)
+        student = Student(self._teacher, keys, lengths, units.get_skipped(needed), sums, matrices, errors, router)
+        student.steps = state.steps
+        return student
 
-    def _train(self, student: Student, deadline: float) -> None:
+    def _train(self, student: Student) -> Verdict:
         """The learning rate falls to nothing by the last step, or by the deadline if that comes first."""
         state, clock, steps, lengths = self._state, self._clock, self._options.steps, self._lengths
+        deadline = clock.total * (1 - _WIDENING - _SCORING) - 3 * self._compile_seconds
         windows = self._windows.mix(lengths.short, lengths.middle, lengths.short, lengths.longest, lengths.short)
+        first, before = student.matrices, self._judge(student.run)
         start, seconds = clock.elapsed, 0.0
         while student.steps != steps and clock.elapsed + seconds < deadline:
             began = clock.elapsed
@@ -122,34 +140,20 @@ class PromptRun(Job):
             if clock.elapsed - state.elapsed > SECONDS_BETWEEN_SAVES:
                 state.steps, state.matrices = student.steps, student.matrices
                 self._save()
+        verdict = self._judge(student.run) if seconds else before
+        if before.loss < verdict.loss:
+            student.matrices, verdict = first, before
+        return verdict
 
-    def _is_enough(self, verdict: Verdict) -> bool:
+    def _widen(self, student: Student, verdict: Verdict) -> None:
+        """Speed is given up before copying is. The router takes more tokens, since a unit more would void the keys."""
         most = self._options.max_loss or float("inf")
-        return verdict.lost_copies <= _MOST_LOST and verdict.divergence <= most
-
-    def _train_until_it_copies(self) -> Student:
-        """Speed is given up before copying is: by a unit for each round, and at last by as many as need no training."""
-        state, clock = self._state, self._clock
-        end = clock.total * (1 - _SCORING) - 3 * self._compile_seconds
-        while True:
-            self._save()
-            began, needed = clock.elapsed, frozenset(state.needed)
-            student = self._make_student(needed)
-            regressed, before = student.matrices, self._judge(student.run)
-            student.steps, student.matrices = state.steps, dict(state.matrices or regressed)
-            least, reserve = 2 * (clock.elapsed - began), _RESERVE * (end - clock.elapsed)
-            self._train(student, end - reserve * (reserve > least))
-            verdict = self._judge(student.run) if student.steps else before
-            if before.loss < verdict.loss:
-                student.matrices, verdict = regressed, before
-            if self._is_enough(verdict) or len(needed) == len(self._units.optional):
-                return student
-            clock.show("adding units, to copy and to keep within any loss")
-            needed = self._search.extend(needed)
-            if reserve <= least:
-                state.needed = sorted(self._search.complete(needed, self._is_enough))
-                return self._make_student(frozenset(state.needed))
-            state.needed, state.steps, state.matrices = sorted(needed), 0, {}
+        for share in (each for each in _WIDER_SHARES if each > student.router.share):
+            if verdict.lost_copies <= _MOST_LOST and verdict.divergence <= most:
+                return
+            self._clock.show(f"routing {share:.0%} of a prompt, as it copies {verdict.lost_copies:.1%} less")
+            student.router.share = share
+            verdict = self._judge(student.run)
 
     def _score(self, dense: Model, fitted: Model, data: Data, share: float) -> Iterator[PromptFigures]:
         lengths, output = self._lengths, self._teacher.objective.outputs[0]
@@ -171,7 +175,7 @@ class PromptRun(Job):
         dense, fitted = (teacher.compile(each, "--decode") for each in ([], passes))
         texts = {"Held back": self._held} | ({self._second.source.name: self._second} if self._second else {})
         found = {name: list(self._score(dense, fitted, data, _SCORING / len(texts))) for name, data in texts.items()}
-        prompts, flops = found["Held back"], units.count_flops(needed, student.share)
+        prompts, flops = found["Held back"], units.count_flops(needed, student.router.share)
 
         warnings = [
             f"on held-back prompts of {each.tokens} tokens the model copies {each.copying[1]:.0%} of a string, and the "
@@ -183,7 +187,7 @@ class PromptRun(Job):
             warnings.append(f"the model takes {flops:.1%} of the FLOPs, which is over the budget, so as to copy")
         if not student.steps and options.steps != 0:
             warnings.append("there was no time to train; give more --minutes")
-        capacities = {str(unit): round(student.share, 3) for unit in units.get_skipped(needed)}
+        capacities = {str(unit): round(student.router.share, 3) for unit in units.get_skipped(needed)}
         loss, name = prompts[-1].divergence, teacher.objective.name
         result = FitResult(flops, loss, name, capacities, student.steps, warnings, self._summaries, prompts)
 

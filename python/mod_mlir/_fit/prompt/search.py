@@ -21,7 +21,7 @@ from .windows import Lengths, Windows
 
 # A few windows rank plans well enough. It takes many more to say whether one of them copies.
 _REGRESSED_WINDOWS, _JUDGED_WINDOWS, _MORE_REGRESSED_WINDOWS = 12, 6, 16
-# So many units are tried for each one that is added or dropped.
+# So many units are tried for each one that is swapped in or out.
 _RUNNERS_UP = 3
 
 
@@ -44,7 +44,7 @@ class Search:
             ]
         )
         self._verdicts: dict[Needed, Verdict] = {}
-        self.worths: dict[Unit, float] = {}
+        self._worths: dict[Unit, float] = {}
         """The loss that a unit was last seen to spare, for its FLOPs."""
 
     def sharpen(self, judge: Judge, needed: Needed) -> None:
@@ -94,7 +94,7 @@ class Search:
 
     def _weigh(self, needed: Needed, unit: Unit) -> None:
         spared = self.measure(needed - {unit}).loss - self.measure(needed | {unit}).loss
-        self.worths[unit] = spared / self._units.costs[unit]
+        self._worths[unit] = spared / self._units.costs[unit]
 
     def _list_additions(self, needed: Needed) -> list[Unit]:
         """The next unit, and then the attentions."""
@@ -111,7 +111,7 @@ class Search:
 
     def _list_swaps(self, needed: Needed, flops: float) -> Iterator[Needed]:
         """A unit of high worth comes in, and those of the least make room."""
-        ranked = sorted(self.worths, key=self.worths.__getitem__)
+        ranked = sorted(self._worths, key=self._worths.__getitem__)
         removals = [unit for unit in ranked if unit in needed]
         for spared in range(_RUNNERS_UP):
             for added in [unit for unit in reversed(ranked) if unit not in needed][:_RUNNERS_UP]:
@@ -129,9 +129,3 @@ class Search:
             tried.add(other)
             needed = min(needed, other, key=lambda each: self.measure(each).loss)
             yield needed
-
-    def extend(self, needed: Needed) -> Needed:
-        """One unit more, whatever the budget."""
-        first, *others = self._list_additions(needed)
-        candidates = [first, *sorted(others, key=lambda unit: -self.worths.get(unit, 0))[: _RUNNERS_UP - 1]]
-        return min((needed | {unit} for unit in candidates), key=lambda each: self.measure(each).loss)

@@ -7,25 +7,14 @@ from torch import Tensor
 
 from ..._tools import Error
 from ..data import Batch
-from ..teacher import NO_DROPOUT, Teacher
+from ..teacher import NO_DROPOUT, Teacher, Unit
 from .judge import COPYING_WEIGHT, Tutor, keep_following
-from .keys import Projections, Sums, extend, factor, solve, split
-from .plan import Needed, Units, group, route
+from .keys import Projections, Sums, factor, split
+from .plan import group, route
+from .router import Router
 from .windows import Lengths, Window
 
-# A gate of one has a stand-in gradient, which also flows into the stream. Small scores make that part negligible.
-_SCORE_SIZE = 1e-3
 _MATRIX_RATE, _GAIN_RATE = 7e-4, 0.015
-
-
-def _fit_router(inputs: Tensor, errors: Iterable[Tensor], share: float) -> Tensor:
-    """A weight above a bias, which select that `share` of the tokens: those whose keys and values are the worst."""
-    x = extend(torch.rms_norm(inputs, inputs.shape[1:], eps=1e-6))
-    squares = torch.stack([each.square().sum(1) for each in errors])
-    harm = (squares / squares.mean(1, keepdim=True).clamp(min=1e-12)).sum(0)
-    router = solve(x.T @ x, x.T @ (harm + 1e-6).log()[:, None])[:, 0]
-    router[-1] -= (x @ router).quantile(1 - share)
-    return _SCORE_SIZE * router
 
 
 class Student:
@@ -37,19 +26,17 @@ class Student:
     def __init__(
         self,
         teacher: Teacher,
-        units: Units,
         keys: Projections,
         lengths: Lengths,
-        needed: Needed,
+        skipped: list[Unit],
         sums: Mapping[int, Sums],
-        batches: Iterable[Batch],
-        share: float,
+        matrices: Mapping[str, Tensor],
+        errors: Mapping[str, Tensor],
+        router: Router,
     ) -> None:
-        self._teacher, self._lengths, self._skipped = teacher, lengths, units.get_skipped(needed)
-        self.share, self.matrices = share, keys.regress(sums)
-        inputs, errors = keys.measure_errors(batches, needed, self.matrices)
-        self._router = _fit_router(inputs, errors.values(), share)
-        self._deviations = {stem: each.square().mean(0).sqrt() for stem, each in errors.items()}
+        self._teacher, self._lengths, self._skipped = teacher, lengths, skipped
+        self.matrices, self.router = dict(matrices), router
+        self._deviations = errors
         self._whiteners: dict[str, Tensor] = {}
         self._means: dict[str, Tensor] = {}
         for block, (gram, _) in sums.items():
@@ -60,16 +47,16 @@ class Student:
         self._gains = {stem: torch.zeros_like(each[0]) for stem, each in self.matrices.items()}
         groups = [{"params": list(each.values())} for each in (self._changes, self._gains)]
         self._optimizer = torch.optim.Adam(groups, betas=(0.8, 0.98), eps=1e-12, fused=True)
-        passes = [route(self._skipped, lengths.kept + lengths.following - 1, share or 1)]
+        passes = [route(self._skipped, lengths.kept + lengths.following - 1, 1)]
         passes.append(keep_following(teacher, lengths.following))
         self._library = teacher.compile_gradients(passes, ["mod.separate.*", "mod.router.*"])
         self.steps = 0
 
     def _get_routers(self) -> dict[str, Tensor]:
         """All but the first take whatever is left to them."""
-        zeros, (first, *others) = torch.zeros(len(self._router) - 1), group(self._skipped)
-        routers = {f"mod.router.{block}": torch.cat([zeros, torch.ones(1)]) for block in others}
-        routers[f"mod.router.{first}"] = self._router if self.share else torch.cat([zeros, -torch.ones(1)])
+        own, (first, *others) = self.router.get_parameters(), group(self._skipped)
+        routers = {f"mod.router.{block}": torch.cat([torch.zeros(len(own) - 1), torch.ones(1)]) for block in others}
+        routers[f"mod.router.{first}"] = own
         return {name: each.reshape(-1) for name, each in split(routers).items()}
 
     def run(self, batch: Batch) -> Tensor:
@@ -111,4 +98,4 @@ class Student:
     def get_passes(self) -> list[str]:
         """What makes this model from the dense one."""
         weights = self._teacher.store("weights", split(self.matrices) | self._get_routers())
-        return [route(self._skipped, self._lengths.kept, self.share), weights]
+        return [route(self._skipped, self._lengths.kept, self.router.share), weights]

@@ -101,10 +101,15 @@ class Windows:
         """Endless batches to regress on. Every other one is half strings, whose keys text alone does not teach."""
         for length in itertools.cycle(lengths):
             yield self.draw(length).batch
-            batch = self.draw(length).batch
-            for run in batch[self._tokens][0].split(_STRING_TOKENS)[1::2]:
-                run[:] = torch.tensor(self._draw.choices(self._vocabulary, k=len(run)))
-            yield batch
+            yield self.scramble(length)[0]
+
+    def scramble(self, length: int) -> tuple[Batch, Tensor]:
+        """Text in which every other run of tokens is random, and which those are."""
+        batch = self.draw(length).batch
+        ids = batch[self._tokens][0]
+        is_random = torch.arange(len(ids)) // _STRING_TOKENS % 2 == 1
+        ids[is_random] = torch.tensor(self._draw.choices(self._vocabulary, k=int(is_random.sum())), dtype=ids.dtype)
+        return batch, is_random
 
     def _plant_strings(self, ids: Tensor) -> Tensor:
         """Writes random strings into the prompt's first half, and again, in another order, after the prompt."""
