@@ -1,4 +1,4 @@
-"""The IR that docs/architecture.md shows is what its commands print."""
+"""The IR that docs/architecture.md and the README show is what their commands print."""
 
 import os
 import re
@@ -33,8 +33,9 @@ def test_listings(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     folders = [Path(find_tool("mod-opt")).parent, Path(sys.executable).parent, os.environ["PATH"]]
     environment = os.environ | {"PATH": os.pathsep.join(map(str, folders))}
-    listings = re.findall(r"```console\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
-    assert len(listings) == 5
+    pages = "".join((ROOT / page).read_text() for page in ("docs/architecture.md", "README.md"))
+    listings = re.findall(r"```console\n(.*?)```", pages, re.DOTALL)
+    assert len(listings) == 6
     for listing in listings:
         values, printed = {}, iter(())
         for line in listing.splitlines():

@@ -1,4 +1,4 @@
-"""The router that keeps a prompt's surprising tokens, which are what later ones come back for and no regression foresees.
+"""The router that keeps a prompt's surprising tokens: later ones come back for them, and no regression foresees them.
 
 It learns to tell random tokens from text. That does better than picking the tokens whose regressed keys are the worst.
 """
