@@ -118,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with wikitext2_{valid,test}.txt")
     parser.add_argument("--fits", nargs="+", choices=FITS, default=list(FITS))
-    parser.add_argument("--minutes", type=float, default=7, help="for each fit")
+    parser.add_argument("--minutes", type=float, default=15, help="for each fit")
     parser.add_argument("--prompts", type=int, default=24, help="long ones to score on, and twice as many short ones")
     parser.add_argument("--rounds", type=int, default=7, help="of timing")
     parser.add_argument("--threads", type=int, default=2)
