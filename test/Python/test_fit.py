@@ -193,7 +193,8 @@ def test_an_interrupted_fit_ends_as_an_unbroken_one(folder, tmp_path, capsys):
     np.savez(tmp_path / "data.npz", **make_inputs([20, 9, 14] * 100, left=True))
 
     def get_arguments(name, flops=0.5):
-        flags = f"--flops={flops} --pooling=last --steps=60 --rank=4 --threads=1 --quiet".split()
+        # With time to spare, so that a busy machine cuts no stage short.
+        flags = f"--flops={flops} --pooling=last --steps=60 --minutes=600 --rank=4 --threads=1 --quiet".split()
         return [str(folder / "decoder.onnx"), f"--data={tmp_path}/data.npz", "-o", str(tmp_path / name), *flags]
 
     checkpoint = tmp_path / "broken.onnx.checkpoint"

@@ -107,9 +107,9 @@ class Student:
             label = plan.get_label(unit)
             scores = outputs[f"mod.scores.{label}"].detach() - routers[plan.name_router(unit)[1]]
             real = self._teacher.objective.find_real_tokens(batch, scores.shape)
-            places = real.cumsum(1)
-            kept = (places == 1) | ((places == places[:, -1:]) & self._teacher.pools_last)
-            kept |= batch[plan.style.only] != 1 if plan.style.only else False
+            counted = real & (batch[plan.style.only] == 1) if plan.style.only else real
+            places = counted.cumsum(1)
+            kept = ~counted | (places == 1) | ((places == places[:, -1:]) & self._teacher.pools_last)
             if plan.is_nested:
                 scores = scores if before is None else scores.masked_fill(~before, -torch.inf)
                 before = get_selected(outputs[f"mod.rows.{label}"], scores.shape[1])
