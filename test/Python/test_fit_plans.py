@@ -20,6 +20,7 @@ from mod_mlir._fit.plan import Finding, Plan, Style
 from mod_mlir._fit.sources import open_source
 from mod_mlir._fit.student import Student
 from mod_mlir._fit.teacher import Teacher, Unit, call
+from mod_mlir._tools import find_tool
 from transformer import Config, Transformer, write
 
 PASSAGES, SEPARATOR = 4, 100
@@ -105,11 +106,11 @@ def test_a_language_model_is_asked_to_copy(tmp_path):
 
 def test_two_processes_on_the_emulator(dense, tmp_path):
     np.savez(tmp_path / "pairs.npz", **make_pairs(3, 0))
-    launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m mod_mlir._fit.command"
+    launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 --no-python"
     flags = "--data=pairs.npz --target=sm_80 --flops=0.6 --use=pruning --steps=2 --rank=2 --quiet -o fitted.onnx"
     settings = {"LD_LIBRARY_PATH": str(EMULATOR.parent), "MOD_PTXAS": "", "GLOO_SOCKET_IFNAME": "lo"}
     settings["MOD_EMULATOR_COUNTERS"] = str(tmp_path / "counters.json")
-    command = [sys.executable, *launch.split(), dense, *flags.split()]
+    command = [sys.executable, *launch.split(), find_tool("mod-fit"), dense, *flags.split()]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | settings, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("after 2 steps") == 1
