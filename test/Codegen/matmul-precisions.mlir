@@ -7,6 +7,7 @@
 // RUN: mod-opt %s --mod-lower="target=sm_90a precision=f16 %{check}=WGMMA
 // RUN: mod-opt %s --mod-lower="target=sm_90a precision=f16 all-variants %{check}=ALL
 // RUN: mod-opt %s --mod-lower="target=sm_90a precision=tf32 %{check}=TF32 --implicit-check-not=wgmma
+// RUN: mod-compile %s --target=sm_80 --precision=f32 --all-variants --emit=ptx -o - | FileCheck %s --check-prefix=F32
 
 func.func @main(%x: tensor<64x64xf32>) -> tensor<64x64xf32> {
   %w = nn.weight "w" : tensor<64x64xf32>
@@ -29,3 +30,8 @@ func.func @main(%x: tensor<64x64xf32>) -> tensor<64x64xf32> {
 // ALL:      m64n64k16
 // TF32:     llvm.nvvm.f2tf32.rna
 // TF32:     nvvm.mma.sync {{.+}}tf32
+
+// ptxas would unroll the largest tile's loop, and spill.
+// F32:      .entry matmul_0_v0
+// F32:      .pragma "nounroll"
+// F32:      .entry matmul_0_v1

@@ -14,6 +14,18 @@ namespace arith = mlir::arith;
 namespace LLVM = mlir::LLVM;
 namespace NVVM = mlir::NVVM;
 
+Vals gpu::keepRolled(Vals results) {
+  mlir::Operation *loop = results[0].value.getDefiningOp();
+  mlir::Builder b(loop);
+  auto never = b.getAttr<LLVM::LoopUnrollAttr>(
+      /*disable=*/b.getBoolAttr(true), nullptr, nullptr, nullptr, nullptr,
+      nullptr, nullptr);
+  loop->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
+                                       b.getContext(), {}, {}, {}, never, {},
+                                       {}, {}, {}, {}, {}, {}, {}, {}, {}, {}));
+  return results;
+}
+
 Val gpu::widen(Val position) {
   return position.convert<arith::ExtUIOp>(position.builder->getI64Type());
 }

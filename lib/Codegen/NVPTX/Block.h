@@ -158,6 +158,8 @@ Val widen(Val position);
 Val narrow(Val position);
 /// Rounds floats to nearest.
 Val roundTo(Val floats, mlir::Type element);
+/// Forbids ptxas to unroll the loop that gave these results, and returns them.
+Vals keepRolled(Vals results);
 
 } // namespace mod::codegen::gpu
 

@@ -129,10 +129,11 @@ void Product::multiply(Tile &sums, Val stage) {
     return more.values;
   };
   Val first = warpPart * getMmaDepth(b);
-  sums.values = unrolled == step
-                    ? multiplyFrom(first, sums.values)
-                    : b.e.loop(first, b.index(step), b.index(unrolled),
-                               sums.values, multiplyFrom);
+  sums.values =
+      unrolled == step
+          ? multiplyFrom(first, sums.values)
+          : keepRolled(b.e.loop(first, b.index(step), b.index(unrolled),
+                                sums.values, multiplyFrom));
 }
 
 Results Product::sum(Val depth, ArrayRef<Val> carried, Fill fill) {

@@ -191,7 +191,7 @@ Val AttentionBackward::consume(Spans &spans, Role role, Val ownHead,
   SoftmaxGradient softmax(spans, op);
   if (!role.ownsKeys)
     softmax.loadOwn(ownHead);
-  Vals end = e.loopWhile(
+  Vals end = keepRolled(e.loopWhile(
       join(cursor.span, invert(spans.awaitOwn(cursor.own))),
       [](Vals all) { return invert(all[1]); },
       [&](Vals all) {
@@ -199,7 +199,7 @@ Val AttentionBackward::consume(Spans &spans, Role role, Val ownHead,
         Val isLast =
             addSpan(spans, softmax, role, ownHead, all[0], ofScored, ofValues);
         return join(all[0] + 1, isLast);
-      });
+      }));
   shared.own.release(cursor.own);
 
   split(end);
