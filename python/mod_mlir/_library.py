@@ -55,7 +55,7 @@ class Runner(SessionWithPorts):
     def __call__(self, /, **inputs: Input) -> dict[str, Any]:
         """Runs the model, without holding the GIL, and returns its outputs by name.
 
-        They are NumPy arrays, or DeviceArrays if an input is on a GPU. A mask, positions and token types may be
+        They are NumPy arrays, or DeviceArrays if an input is on a GPU. A mask, token types and causal positions may be
         left out.
         """
         with self._hold():

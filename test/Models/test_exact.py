@@ -97,3 +97,11 @@ def test_a_length_that_is_only_a_stride_keeps_sequences_in_one_batch(tmp_path):
     decoder = rewrite(write_transformer(tmp_path, masks), "decoder.mlir", "--mod-decode").read_text()
     assert "#nn.decoding" in decoder
     assert "reads_length" not in decoder
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32"])
+def test_the_extremes_of_nothing_are_the_limits_of_the_type(dtype, tmp_path):
+    text = f"main ({dtype}[B, N] x) => (y, z) {{ y = ReduceMax(x, last)\n z = ReduceMin(x, last) }}"
+    path = write_text_model(tmp_path / "model.onnx", text, weights={"last": np.array([-1])})
+    got = build(path)(x=np.zeros((2, 0), dtype))
+    assert (got["y"].tolist(), got["z"].tolist()) == ([[np.iinfo(dtype).min]] * 2, [[np.iinfo(dtype).max]] * 2)

@@ -121,7 +121,8 @@ static Value importReshape(Node &n) {
         << toString(getShape(x)) << " to " << toString(shape);
   Dim from = count, to = product(shape);
   for (const Dim &dim : shape) {
-    if (std::optional<Dim> rest = from.divideExactly(dim); rest && dim != 0) {
+    if (std::optional<Dim> rest = from.divideExactly(dim);
+        rest && dim != 0 && from != 0) {
       from = *rest;
       to = floorDiv(to, dim);
     }

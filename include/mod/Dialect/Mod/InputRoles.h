@@ -33,6 +33,10 @@ inline constexpr llvm::StringLiteral rolesAttr = "nn.roles";
 /// One for each input, from dataflow alone.
 SmallVector<InputRole> findInputRoles(mlir::func::FuncOp model);
 
+/// Whether the first position is known to be 0. Decoders agree on that, but
+/// nothing in RoBERTa's graph says that its own is 2.
+bool countsFromZero(mlir::func::FuncOp model);
+
 } // namespace mod
 
 #endif // MOD_DIALECT_MOD_INPUTROLES_H

@@ -36,11 +36,14 @@ static void addCachedEntry(ModuleOp module, FuncOp second) {
   nested->erase();
 }
 
+/// An input that the runtime could only guess at gets no role.
 static void recordRoles(ModuleOp module, FuncOp model) {
   mlir::Builder builder(module);
   mlir::NamedAttrList roles;
   for (auto [i, role] : llvm::enumerate(findInputRoles(model)))
-    roles.set(nn::getInputName(model, i), builder.getStringAttr(getName(role)));
+    if (role != InputRole::Positions || countsFromZero(model))
+      roles.set(nn::getInputName(model, i),
+                builder.getStringAttr(getName(role)));
   module->setAttr(rolesAttr, roles.getDictionary(module.getContext()));
 }
 

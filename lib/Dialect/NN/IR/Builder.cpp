@@ -275,7 +275,19 @@ Value Builder::put(Value x, Value indices, Value updates, bool accumulate) {
 //===----------------------------------------------------------------------===//
 
 Value Builder::reduce(Reduction kind, Value x, int64_t axis) {
-  return create<ReduceOp>(x.getType(), kind, x, axisOf(x, axis));
+  mlir::Type element = getElement(x);
+  unsigned bits = element.getIntOrFloatBitWidth();
+  bool isExtreme = kind == Reduction::Min || kind == Reduction::Max;
+  if (isFloat(x) || bits == 1 || bits >= (isExtreme ? 64 : 32))
+    return create<ReduceOp>(x.getType(), kind, x, axisOf(x, axis));
+  // ONNX reduces few narrow types, and an empty axis gives the type's own
+  // limit.
+  Value wide = reduce(kind, toI64(x), axis);
+  if (isExtreme && element.isUnsignedInteger())
+    wide = clamp(wide, 0, int64_t(llvm::maxUIntN(bits)));
+  else if (isExtreme)
+    wide = clamp(wide, llvm::minIntN(bits), llvm::maxIntN(bits));
+  return cast(wide, element);
 }
 
 Value Builder::softmax(Value x, int64_t axis) {

@@ -261,3 +261,7 @@ SmallVector<InputRole> mod::findInputRoles(FuncOp model) {
                                                   : finder.find(input);
   });
 }
+
+bool mod::countsFromZero(FuncOp model) {
+  return llvm::any_of(model.getOps<AttentionOp>(), looksCausal);
+}
