@@ -1,52 +1,109 @@
-"""Scores and times pretrained models in each precision, beside ONNX Runtime on what its own tool quantises."""
+"""Scores and times pretrained models in each precision, beside the int8 of ONNX Runtime and of OpenVINO's NNCF."""
 
 import argparse
 import logging
-import tempfile
+import os
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-from onnxruntime.quantization import quantize_dynamic
 
-from measure.quality import TASKS, Runner, in_mod_mlir, in_onnxruntime, score, warm_up
+import mod_mlir
+from measure.quality import BATCH, TASKS, Batch, Runner, as_runner, in_onnxruntime, in_openvino, score
+from measure.timing import time_in_turns
+from mod_mlir._tools import run_tool
+from models.folders import open_folder
 from models.hub import fetch
+from runtimes.quantizers import quantize_for_onnxruntime, quantize_for_openvino
 
 # How many samples are scored, and how many at a time.
-SAMPLES = {"gpt2": (32, 4), "minilm": (2048, 32)}
-PEER = "ONNX Runtime, int8"
+SAMPLES = {"distilbert": (872, BATCH), "minilm": (872, BATCH), "gpt2": (32, 4)}
+TIMED_BATCHES, TIMED_SINGLES = 7, 48
+
+
+def get_inputs(batches: Sequence[Batch]) -> list[Batch]:
+    return [{name: each for name, each in batch.items() if name != "labels"} for batch in batches]
+
+
+def open_ours(dense: Path, folder: Path, args: argparse.Namespace) -> dict[str, Runner]:
+    runners = {}
+    for precision in args.precisions:
+        run_tool(
+            "mod-compile", dense, f"--cpu={args.cpu}", f"--precision={precision}", "-o", folder / f"{precision}.so"
+        )
+        runners[f"mod-mlir, {precision}"] = as_runner(mod_mlir.load(folder / f"{precision}.so", args.threads))
+    return runners
+
+
+def open_peers(name: str, folder: Path, args: argparse.Namespace) -> dict[str, Runner]:
+    """NNCF calibrates on the test data, which can only favour it. It is not meant for language models."""
+    task = TASKS[name]
+    dense, is_encoder = fetch(task.model), task.kind != "language"
+    files = {"ONNX Runtime, int8": quantize_for_onnxruntime(dense, folder, fuses=False)}
+    if is_encoder:
+        files["ONNX Runtime, fused int8"] = quantize_for_onnxruntime(dense, folder, fuses=True)
+    runners = {key: in_onnxruntime(path, args.threads) for key, path in files.items()}
+    if is_encoder:
+        samples = [
+            {key: each.numpy() for key, each in b.items()} for b in get_inputs(task.load_test(args.data, 128, 1))
+        ]
+        path = quantize_for_openvino(dense, folder, samples)
+        for rest in ("f32", "bf16")[: 1 if args.cpu == "avx2" else 2]:
+            runners[f"OpenVINO, int8 and {rest}"] = in_openvino(path, args.threads, rest)
+    return runners
+
+
+def time_runners(runners: dict[str, Runner], batches: Sequence[Batch], rounds: int) -> dict[str, float]:
+    """Milliseconds a batch."""
+
+    def run_all(runner: Runner) -> None:
+        for batch in batches:
+            runner(batch)
+
+    times = time_in_turns({key: partial(run_all, each) for key, each in runners.items()}, rounds)
+    return {key: total / len(batches) for key, total in times.items()}
 
 
 def run(name: str, args: argparse.Namespace, folder: Path) -> None:
-    task = TASKS[name]
-    dense = fetch(task.model)
-    quantize_dynamic(dense, quantized := folder / "quantized.onnx", per_channel=True)
-    runners: dict[str, Runner] = {
-        f"mod-mlir, {precision}": in_mod_mlir(dense, args.threads, precision) for precision in ("f32", "bf16", "int8")
-    }
-    runners["mod-mlir, ONNX Runtime's int8 file"] = in_mod_mlir(quantized, args.threads)
-    if args.fitted and (fitted := args.fitted / f"{name}-both.onnx").exists():
-        runners["mod-mlir, fitted, int8"] = in_mod_mlir(fitted, args.threads, "int8")
-    runners |= {"ONNX Runtime, f32": in_onnxruntime(dense, args.threads), PEER: in_onnxruntime(quantized, args.threads)}
-    batches = task.load_test(args.data, *SAMPLES[name])
-    found = score(task, {key: warm_up(each, batches[0]) for key, each in runners.items()}, batches)
-    for key, each in found.items():
-        cells = [each.show_quality(), f"{each.seconds:.2f}", f"{found[PEER].seconds / each.seconds:.2f}"]
-        print(f"| {task.name} | {key} | {' | '.join(cells)} |", flush=True)
+    task, (count, size) = TASKS[name], SAMPLES[name]
+    folder.mkdir(exist_ok=True)
+    peers = open_peers(name, folder, args)
+    runners = open_ours(fetch(task.model), folder, args) | peers
+    batches = task.load_test(args.data, count, size)
+    outcomes = {} if args.quick else score(task, runners, batches)
+    timed = batches[:1] if task.kind == "language" else batches[2 :: len(batches) // TIMED_BATCHES]
+    cases = [timed] if task.kind == "language" else [timed, task.load_test(args.data, TIMED_SINGLES, 1)]
+    times = [time_runners(runners, get_inputs(each), args.rounds) for each in cases]
+    for key in runners:
+        cells = [f"{ms[key]:.2f} | {min(map(ms.__getitem__, peers)) / ms[key]:.2f}" for ms in times]
+        quality = outcomes[key].show_quality() if outcomes else ""
+        print(f"| {task.name} | {key} | {quality} | {' | '.join(cells)} |", flush=True)
+    print(f"| {task.name} | Our int8 weights: {(folder / 'int8.so.weights').stat().st_size / 1e6:.0f} MB |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with wikitext2_test.txt")
+    parser.add_argument("data", type=Path, help="a folder with sst2_dev.tsv and wikitext2_test.txt")
     parser.add_argument("--models", nargs="+", choices=SAMPLES, default=list(SAMPLES))
-    parser.add_argument("--fitted", type=Path, metavar="FOLDER", help="what `fit --keep` has kept")
+    parser.add_argument("--precisions", nargs="+", default=["f32", "bf16", "int8"], help="ours; it must include int8")
+    parser.add_argument(
+        "--cpu", default="any", help="ours; avx2 limits OpenVINO too, but ONNX Runtime has no such option"
+    )
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--quick", action="store_true", help="only time")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the peers' files there for the next run")
     args = parser.parse_args()
+    if args.cpu == "avx2":
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    print("| Model | Runtime | Perplexity, or cosine | Seconds | Speed-up |\n|---|---|--:|--:|--:|")
-    for name in args.models:
-        with tempfile.TemporaryDirectory() as folder:
-            run(name, args, Path(folder))
+    print("| Model | Runtime | Accuracy, cosine or perplexity | Batch, ms | Speed-up | One sentence, ms | Speed-up |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    with open_folder(args.keep) as folder:
+        for name in args.models:
+            run(name, args, folder / name)
 
 
 if __name__ == "__main__":

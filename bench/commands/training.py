@@ -28,8 +28,9 @@ from models.torch_blocks import build_gpt2, draw_gpt2_input
 
 Name = tuple[str, str]
 OURS, EAGER, COMPILED = "mod-mlir", "PyTorch, eager", "torch.compile"
-QUICK = [("dense", OURS), ("topk", OURS)]
-EVERYONE = [("dense", EAGER), QUICK[0], ("topk", EAGER), ("topk", COMPILED), QUICK[1]]
+IN_BF16 = "mod-mlir, bf16"
+QUICK = [("dense", OURS), ("dense", IN_BF16), ("topk", OURS), ("topk", IN_BF16)]
+EVERYONE = [("dense", EAGER), *QUICK[:2], ("topk", EAGER), ("topk", COMPILED), *QUICK[2:]]
 
 
 class Step:
@@ -61,8 +62,9 @@ def prepare(names: Iterable[Name], args: argparse.Namespace, source: Path) -> di
     for kind, runtime in names:
         model = dense if kind == "dense" else routed
         parameters = {rename(name): parameter for name, parameter in model.named_parameters()}
-        if runtime == OURS:
-            model = Module(source, routing={"preset": "paper"} if kind == "topk" else None, recompute=args.recompute)
+        if runtime in (OURS, IN_BF16):
+            routing, precision = {"preset": "paper"} if kind == "topk" else None, "bf16" if runtime == IN_BF16 else None
+            model = Module(source, routing=routing, recompute=args.recompute, precision=precision)
             model.load_state_dict({name: parameters[name].view_as(each) for name, each in model.named_parameters()})
             parameters = dict(model.named_parameters())
         steps[kind, runtime] = Step(torch.compile(model) if runtime == COMPILED else model, x, parameters)
@@ -72,6 +74,8 @@ def prepare(names: Iterable[Name], args: argparse.Namespace, source: Path) -> di
 def check_agreement(steps: dict[Name, Step]) -> None:
     expected: dict[str, dict[str, Tensor]] = {}
     for (kind, runtime), step in steps.items():
+        if runtime == IN_BF16:  # Its routers may take other tokens.
+            continue
         step()
         gradients = {name: parameter.grad.flatten() for name, parameter in step.parameters.items()}
         for name, reference in expected.setdefault(kind, gradients).items():
@@ -132,8 +136,9 @@ def print_tables(times: dict[Name, float], memory: dict[Name, float], flops: dic
         print(f"| {name[0]} | {name[1]} | {milliseconds:.0f} | {floor / milliseconds:.0%} | {megabytes} |")
     print("\n| Speed-up | |\n|---|--:|")
     for kind in ("dense", "topk"):
-        if peers := [ms for name, ms in times.items() if name[0] == kind and name[1] != OURS]:
+        if peers := [ms for name, ms in times.items() if name[0] == kind and name[1] in (EAGER, COMPILED)]:
             print(f"| mod-mlir over PyTorch's fastest, {kind} | {min(peers) / times[kind, OURS]:.2f} |")
+        print(f"| mod-mlir, bf16 over f32, {kind} | {times[kind, OURS] / times[kind, IN_BF16]:.2f} |")
     print(f"| mod-mlir, topk over dense | {times['dense', OURS] / times['topk', OURS]:.2f} |")
 
 
@@ -148,7 +153,7 @@ def run(args: argparse.Namespace, source: Path) -> None:
     print(f"1 x {args.length} tokens, f32, {args.threads} threads; FMA peak {peak:.0f} GFLOP/s;", end=" ")
     print(f"PyTorch {torch.__version__}\n")
     if args.profile:
-        print_profile(steps[args.profile, OURS], peak, args.rounds)
+        print_profile(steps[args.profile, IN_BF16 if args.bf16 else OURS], peak, args.rounds)
         print()
     memory = {}
     for name in names if args.memory or not args.quick else []:
@@ -166,6 +171,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="only time mod-mlir, and check nothing")
     parser.add_argument("--memory", action="store_true", help="measure memory in spite of --quick")
     parser.add_argument("--profile", nargs="?", const="topk", choices=["topk", "dense"], help="time each kernel")
+    parser.add_argument("--bf16", action="store_true", help="profile that precision")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the exported model there for the next run")
     args = parser.parse_args()
     with open_folder(args.keep) as folder:

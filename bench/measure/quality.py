@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import transformers
 from torch import Tensor
 
 import mod_mlir
-from runtimes.sessions import open_in_onnxruntime
+from runtimes.sessions import open_in_onnxruntime, open_in_openvino
 
 Batch = dict[str, Tensor]
 Runner = Callable[[Batch], Tensor]
@@ -74,14 +75,23 @@ def _spread(items: Sequence[Any], most: int) -> list[Any]:
     return [items[i * len(items) // count] for i in range(count)]
 
 
-def in_mod_mlir(path: Path, threads: int, precision: str | None = None) -> Runner:
-    model = mod_mlir.compile(path, precision=precision, threads=threads)
+def as_runner(model: mod_mlir.Model) -> Runner:
     return lambda batch: torch.from_numpy(next(iter(model(**batch).values())))
+
+
+def in_mod_mlir(path: Path, threads: int, precision: str | None = None) -> Runner:
+    return as_runner(mod_mlir.compile(path, precision=precision, threads=threads))
 
 
 def in_onnxruntime(path: Path, threads: int) -> Runner:
     session = open_in_onnxruntime(path, threads)
     return lambda batch: torch.from_numpy(session.run(None, {name: each.numpy() for name, each in batch.items()})[0])
+
+
+def in_openvino(path: Path, threads: int, precision: str) -> Runner:
+    request = open_in_openvino(path, threads, precision)
+    infer = partial(request.infer, share_inputs=True, share_outputs=True)
+    return lambda batch: torch.from_numpy(infer({name: each.numpy() for name, each in batch.items()})[0])
 
 
 def warm_up(runner: Runner, batch: Batch) -> Runner:

@@ -17,7 +17,6 @@ static void writeLibrary(CompilerContext &context, mlir::ModuleOp module,
   runtime::Program program;
   context.check(diagnose(module.getLoc(),
                          [&] { program = buildProgram(module, weights); }));
-  program.extensions = getExtensions(code);
   bool isGpu = kernel::getTarget(module).isGpu();
   std::string object = generateCode(code, machine, /*asText=*/isGpu);
   if (isGpu)
@@ -49,16 +48,19 @@ static void writeCode(CompilerContext &context, mlir::ModuleOp module,
 
 mlir::OwningOpRef<mlir::ModuleOp> mod::prepare(CompilerContext &context,
                                                StringRef input,
-                                               const CompileOptions &options) {
+                                               CompileOptions options,
+                                               StringRef usualCpu) {
   mlir::PassManager passes(&context);
   std::string complaint;
   llvm::raw_string_ostream complaints(complaint);
   bool parsed =
       succeeded(mlir::parsePassPipeline(options.passes, passes, complaints));
   require(parsed, "option '--passes': ", StringRef(complaint).rtrim());
-  buildPreparationPipeline(passes, options);
   mlir::OwningOpRef<mlir::ModuleOp> module =
       context.load(input, options.shapes);
+  if (options.cpu.empty() && !(*module)->hasAttr(kernel::targetAttr))
+    options.cpu = usualCpu;
+  buildPreparationPipeline(passes, options);
   context.check(passes.run(*module));
   require(getStage(*module) <= options.stage, "option '--emit': ", input,
           " is past that stage");

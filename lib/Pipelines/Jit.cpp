@@ -79,7 +79,8 @@ static bool isIntact(const std::string &library, StringRef seal) try {
 std::string mod::compileJustInTime(StringRef input,
                                    const CompileOptions &options) {
   CompilerContext context;
-  mlir::OwningOpRef<mlir::ModuleOp> module = prepare(context, input, options);
+  mlir::OwningOpRef<mlir::ModuleOp> module =
+      prepare(context, input, options, "native");
   // llvm::pruneCache removes only files with this prefix.
   std::string folder = getCacheFolder();
   std::string library =

@@ -37,9 +37,11 @@ std::string getHeaderPath(StringRef library);
 std::string buildHeader(const runtime::Program &program, StringRef path);
 
 /// Loads `input`, and takes it to the stage `NN` unless it is past that.
+/// `usualCpu` holds if neither the options nor the file name one.
 mlir::OwningOpRef<mlir::ModuleOp> prepare(CompilerContext &context,
                                           StringRef input,
-                                          const CompileOptions &options);
+                                          CompileOptions options,
+                                          StringRef usualCpu = "");
 
 /// As `compile`, on a model that has been prepared.
 void compileModule(CompilerContext &context, mlir::ModuleOp module,

@@ -25,7 +25,7 @@ using namespace mod::codegen;
 namespace path = llvm::sys::path;
 
 /// An object file that holds the runtime::Library, and returns its address.
-static std::string buildTableObject(runtime::Program &program, bool hasKernels,
+static std::string buildTableObject(runtime::Program &program,
                                     StringRef library) {
   llvm::LLVMContext context;
   llvm::Module module("program", context);
@@ -44,9 +44,10 @@ static std::string buildTableObject(runtime::Program &program, bool hasKernels,
   };
 
   SmallVector<llvm::Constant *> functions;
-  if (hasKernels)
-    for (const std::string &name : program.kernels)
-      functions.append({declare(getCountFunctionName(name)), declare(name)});
+  for (auto [kernel, needs] : llvm::zip(program.kernels, program.needs))
+    for (size_t i = 0; i < needs.size(); ++i)
+      for (const std::string &name : getCpuFunctionNames(kernel, i))
+        functions.push_back(declare(name));
   std::string bytes;
   runtime::serialize(program, bytes);
   llvm::Constant *table = define(llvm::ConstantStruct::getAnon(
@@ -119,7 +120,7 @@ std::string mod::linkLibrary(runtime::Program &program, StringRef kernelObject,
   arguments.emplace_back("--version-script");
   add(".map",
       toText("{ global: mod_*; \"", getEntryName(library), "\"; local: *; };"));
-  add(".o", buildTableObject(program, !kernelObject.empty(), library));
+  add(".o", buildTableObject(program, library));
   add(".o", StringRef(modRuntimeObjectBegin,
                       modRuntimeObjectEnd - modRuntimeObjectBegin));
   if (!kernelObject.empty())

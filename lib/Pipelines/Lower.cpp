@@ -48,6 +48,7 @@ void mod::buildLoweringPipeline(mlir::OpPassManager &passes,
   passes.addPass(nn::createDecomposePass());
   passes.addPass(createGroupExpertsPass());
   passes.addPass(kernel::createSeparateOutliersPass());
+  passes.addPass(kernel::createQuantizeTablesPass());
   passes.addPass(kernel::createFusePass());
   passes.addPass(kernel::createAssignFormatsPass());
   passes.addNestedPass<FuncOp>(kernel::createElideCopiesPass());
@@ -92,7 +93,7 @@ struct LowerOptions : mlir::PassPipelineOptions<LowerOptions> {
                              cl::desc("cpu (the default), sm_80 or sm_90a")};
   Option<std::string> cpu{
       *this, "cpu",
-      cl::desc("native (the default), avx2, avx512, or a processor")};
+      cl::desc("any (the default), native, avx2, avx512, or a processor")};
   Option<std::string> precision{*this, "precision",
                                 cl::desc("f32, tf32, bf16, f16 or int8")};
   Option<bool> decode{*this, "decode", cl::desc("Add the entries that decode")};

@@ -162,11 +162,10 @@ runtime::Launch EntryTable::getLaunch(mlir::func::CallOp call,
     return added;
   };
   for (mlir::Attribute variant : callee->second) {
-    // In the order of runtime::CpuKernel.
     if (auto cpu = llvm::dyn_cast<kernel::CpuVariantAttr>(variant))
-      launch.geometry = {addAll(cpu.getSerialItems())[0],
-                         addAll(cpu.getGrain())[0],
-                         addAll(cpu.getScratchBytes())[0]};
+      launch.shares.push_back({addAll(cpu.getSerialItems())[0],
+                               addAll(cpu.getGrain())[0],
+                               addAll(cpu.getScratchBytes())[0]});
     else
       launch.variants.push_back(getVariant(
           llvm::cast<kernel::GpuVariantAttr>(variant), call, addAll));
@@ -284,6 +283,10 @@ runtime::Program mod::buildProgram(mlir::ModuleOp module,
             function->getAttrOfType<mlir::ArrayAttr>(kernel::variantsAttr)) {
       program.kernels.push_back(function.getName().str());
       kernels[function.getName()] = variants;
+      std::vector<std::string> &needs = program.needs.emplace_back();
+      for (mlir::Attribute variant : variants)
+        if (auto cpu = llvm::dyn_cast<kernel::CpuVariantAttr>(variant))
+          needs.push_back(cpu.getNeeds().str());
     }
   }
   for (mlir::func::FuncOp entry : nn::getEntries(module)) {

@@ -66,7 +66,8 @@ TargetFlags::TargetFlags(cl::OptionCategory &category)
     : target("target", cl::desc("cpu (the default), sm_80 or sm_90a"),
              cl::cat(category)),
       cpu("cpu",
-          cl::desc("native (the default), avx2, avx512, or a processor such as "
+          cl::desc("any (the default), native (just in time), avx2, avx512, or "
+                   "a processor such as "
                    "znver4"),
           cl::cat(category)),
       precision("precision",

@@ -89,11 +89,13 @@ static void checkCode(func::FuncOp kernel, ArrayAttr variants,
   require(isa<GpuVariantAttr>(variants[0]) == isGpu, "expected variants of @",
           kernel.getName(), " for ", getTarget(module));
   SmallVector<std::string> names;
-  if (!isGpu)
-    names = {kernel.getName().str(),
-             codegen::getCountFunctionName(kernel.getName())};
-  for (size_t i = 0; isGpu && i < variants.size(); ++i)
-    names.push_back(runtime::GpuKernel::getEntry(kernel.getName(), i));
+  for (size_t i = 0; i < variants.size(); ++i) {
+    if (isGpu)
+      names.push_back(runtime::GpuKernel::getEntry(kernel.getName(), i));
+    else
+      llvm::append_range(names,
+                         codegen::getCpuFunctionNames(kernel.getName(), i));
+  }
   for (const std::string &name : names)
     require(isa_and_present<LLVM::LLVMFuncOp>(SymbolTable::lookupSymbolIn(
                 codegen::findCodeModule(module), name)),

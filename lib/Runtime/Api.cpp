@@ -81,7 +81,8 @@ mod_status mod_model_load(const mod_program *program, const char *path,
 void mod_model_free(mod_model *model) { delete model; }
 
 const char *mod_model_target(const mod_model *model) {
-  return model->program.target.c_str();
+  const char *picked = model->device->findTarget();
+  return picked ? picked : model->program.target.c_str();
 }
 
 const mod_entry *mod_model_entries(const mod_model *model, size_t *count) {

@@ -1,19 +1,27 @@
 //===- Cpu.cpp - Running launches on the CPU ------------------------------===//
 
+#include "Instructions.h"
 #include "Model.h"
 #include "ThreadPool.h"
 
 #include <algorithm>
 #include <bit>
 #include <chrono>
-#include <cpuid.h>
 
 using namespace mod::runtime;
 
 namespace {
+/// The variant of a kernel that this processor runs.
+struct Choice {
+  size_t variant;
+  CpuKernel code;
+};
+
 class CpuExecutor final : public Executor {
 public:
-  CpuExecutor(const Model &model, int threads) : model(model), pool(threads) {}
+  CpuExecutor(const Model &model, const std::vector<Choice> &choices,
+              int threads)
+      : model(model), choices(choices), pool(threads) {}
   uint64_t run(const Run &run) override;
   std::unique_ptr<Storage> allocate(size_t bytes, uint64_t from,
                                     size_t kept) override;
@@ -24,8 +32,12 @@ public:
 private:
   int64_t resolve(const Argument &argument, const Run &run);
   int64_t launch(const Launch &launch, const Run &run);
+  const CpuShares &getShares(const Launch &launch) const {
+    return launch.shares[choices[launch.kernel].variant];
+  }
 
   const Model &model;
+  const std::vector<Choice> &choices;
   ThreadPool pool;
   Pages workspace, scratch;
   size_t scratchPerThread = 0;
@@ -48,11 +60,17 @@ struct CpuStorage final : Storage {
 };
 
 struct Cpu final : Device {
-  explicit Cpu(const Model &model) : model(model) {}
+  explicit Cpu(const Model &model);
   std::unique_ptr<Executor> createExecutor(int threads) const override {
-    return std::make_unique<CpuExecutor>(model, threads);
+    return std::make_unique<CpuExecutor>(model, choices, threads);
   }
+  const char *findTarget() const override {
+    return isWide ? "avx512" : nullptr;
+  }
+
   const Model &model;
+  std::vector<Choice> choices;
+  bool isWide = false;
 };
 } // namespace
 
@@ -81,10 +99,12 @@ int64_t CpuExecutor::launch(const Launch &launch, const Run &run) {
   arguments.clear();
   for (const Argument &argument : launch.arguments)
     arguments.push_back(resolve(argument, run));
-  const CpuKernel &kernel = model.library.kernels[launch.kernel];
+  const CpuKernel &kernel = choices[launch.kernel].code;
   int64_t items = kernel.countItems(arguments.data());
-  int64_t grain = run.sizes[launch.geometry[CpuKernel::Grain]];
-  if (items <= run.sizes[launch.geometry[CpuKernel::SerialItems]])
+  int64_t grain = run.sizes[getShares(launch).grain];
+  for (int thread = 0; thread < pool.size(); ++thread)
+    std::memset(scratch.data() + thread * scratchPerThread, 0, sizeof(int64_t));
+  if (items <= run.sizes[getShares(launch).serialItems])
     return kernel.run(arguments.data(), 0, items, scratch.data());
 
   std::atomic<int64_t> work = 0;
@@ -105,10 +125,9 @@ uint64_t CpuExecutor::run(const Run &run) {
   constexpr size_t page = 4096;
   scratchPerThread = page;
   for (const Launch &launch : launches)
-    scratchPerThread = std::max(
-        scratchPerThread,
-        (run.sizes[launch.geometry[CpuKernel::ScratchBytes]] / page + 1) *
-            page);
+    scratchPerThread =
+        std::max(scratchPerThread,
+                 (run.sizes[getShares(launch).scratchBytes] / page + 1) * page);
   workspace.reserve(run.sizes[run.entry.workspace]);
   pool.start();
   std::fill_n(workspace.data(), run.sizes[run.entry.zeroed], 0);
@@ -143,36 +162,25 @@ std::unique_ptr<Storage> CpuExecutor::allocate(size_t bytes, uint64_t from,
   return storage;
 }
 
-/// Whether both the processor and the operating system support `target`.
-static bool isSupported(const std::string &target) {
-  auto hasAll = [](unsigned word, unsigned bits) {
-    return (word & bits) == bits;
+Cpu::Cpu(const Model &model) : model(model) {
+  std::vector<std::string> offered = findInstructions();
+  auto choose = [&](const std::vector<std::string> &needs) {
+    auto found = std::ranges::find_first_of(needs, offered);
+    if (found == needs.end())
+      fail(MOD_UNSUPPORTED_DEVICE, "the library needs ", needs.back(),
+           ", which this processor lacks; compile it without --cpu");
+    isWide |= found->starts_with("avx512");
+    return size_t(found - needs.begin());
   };
-  unsigned a = 0, b = 0, c = 0, d = 0, savedState = 0;
-  if (!__get_cpuid(1, &a, &b, &c, &d) ||
-      !hasAll(c, bit_OSXSAVE | bit_FMA | bit_F16C) ||
-      !__get_cpuid_count(7, 0, &a, &b, &c, &d) ||
-      !hasAll(b, bit_AVX2 | bit_BMI2))
-    return false;
-  if (target == "avx512vnni")
-    return hasAll(c, bit_AVX512VNNI);
-  if (target == "avx512bf16")
-    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && hasAll(a, bit_AVX512BF16);
-  asm("xgetbv" : "=a"(savedState), "=d"(d) : "c"(0));
-  constexpr unsigned ymmState = 0x06, zmmState = 0xe6;
-  if (target == "avx2")
-    return hasAll(savedState, ymmState);
-  return hasAll(savedState, zmmState) &&
-         hasAll(b, bit_AVX512F | bit_AVX512DQ | bit_AVX512CD | bit_AVX512BW |
-                       bit_AVX512VL);
+  choose({model.program.target});
+  const CpuKernel *variants = model.library.kernels;
+  for (const std::vector<std::string> &needs : model.program.needs) {
+    size_t variant = choose(needs);
+    choices.push_back({variant, variants[variant]});
+    variants += needs.size();
+  }
 }
 
 std::unique_ptr<Device> mod::runtime::openCpu(const Model &model) {
-  std::vector<std::string> needed = model.program.extensions;
-  needed.insert(needed.begin(), model.program.target);
-  for (const std::string &instructions : needed)
-    if (!isSupported(instructions))
-      fail(MOD_UNSUPPORTED_DEVICE, "the library needs ", instructions,
-           ", which this processor lacks; compile it with another --cpu");
   return std::make_unique<Cpu>(model);
 }

@@ -58,6 +58,8 @@ class Device {
 public:
   virtual ~Device() = default;
   virtual std::unique_ptr<Executor> createExecutor(int threads) const = 0;
+  /// Which of the library's targets runs here, if it has several.
+  virtual const char *findTarget() const { return nullptr; }
 };
 
 class Model {

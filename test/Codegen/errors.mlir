@@ -35,7 +35,7 @@ module attributes {kernel.target = #kernel.target<avx2, precision = f32>} {
   func.func private @matmul(%n: i64, %w: memref<?xf32>) {
     %x = arith.constant 1.0 : f32
     // expected-error @+1 {{expected a format that #kernel.target<avx2, precision = f32> reads}}
-    kernel.matmul batches %n rows %n columns %n depth %n packed %w : memref<?xf32> as <rows = 4, columns = 48>
+    kernel.matmul batches %n rows %n columns %n depth %n packed %w : memref<?xf32> as <rows = 4, columns = 24>
         limit { ^bb0(%batch: i64): kernel.yield %n : i64 }
         lhs { ^bb0(%batch: i64, %row: i64, %k: i64): kernel.yield %x : f32 }
         epilogue { ^bb0(%batch: i64, %row: i64, %column: i64, %sum: f32): kernel.yield }

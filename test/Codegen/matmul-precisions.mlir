@@ -3,6 +3,8 @@
 // RUN: mod-opt %s --mod-lower="cpu=znver4 precision=int8 %{check}=VNNI
 // RUN: mod-opt %s --mod-lower="cpu=avx2 precision=bf16 %{check}=SHIFTS --implicit-check-not=target_features
 // RUN: mod-opt %s --mod-lower="cpu=avx2 precision=int8 %{check}=PAIRS --implicit-check-not=target_features
+// RUN: mod-opt %s --mod-lower="cpu=alderlake precision=int8 %{check}=AVX-VNNI
+// RUN: mod-opt %s --mod-lower="precision=int8 %{check}=ANY
 // RUN: mod-opt %s --mod-lower="target=sm_80 precision=f16 %{check}=F16
 // RUN: mod-opt %s --mod-lower="target=sm_90a precision=f16 %{check}=WGMMA
 // RUN: mod-opt %s --mod-lower="target=sm_90a precision=f16 all-variants %{check}=ALL
@@ -22,7 +24,12 @@ func.func @main(%x: tensor<64x64xf32>) -> tensor<64x64xf32> {
 // VNNI:     llvm.x86.avx512.vpdpbusd.512
 // SHIFTS:   arith.shli {{.+}} : vector<8xi32>
 // SHIFTS:   math.fma {{.+}} : vector<8xf32>
+// PAIRS-COUNT-4: llvm.x86.avx2.pmadd.ub.sw
 // PAIRS:    llvm.x86.avx2.pmadd.wd
+// AVX-VNNI: llvm.func hidden @matmul_0({{.+}}"+avxvnni"
+// AVX-VNNI: vpdpbusd.256
+// ANY:      needs = "avx512vnni"{{.+}}needs = "avx512"{{.+}}needs = "avxvnni"{{.+}}needs = "avx2"
+// ANY:      llvm.func hidden @matmul_0_v3({{.+}}"x86-64-v3"
 // F16:      nvvm.mma.sync {{.+}} (vector<2xf16>, vector<2xf16>, f32)
 // WGMMA-NOT: m64n128k16
 // WGMMA:    wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16

@@ -16,7 +16,7 @@ func.func @main(%x: !x, %scores: !scores) -> !x {
 }
 
 // CHECK: func private @matmul_2(
-// CPU-SAME:  [#kernel.cpu<serial_items = <1>, grain = <2>, scratch_bytes = <{{[0-9]+}}>>]
+// CPU-SAME:  [#kernel.cpu<needs = "avx{{2|512}}", serial_items = <1>, grain = <2>, scratch_bytes = <{{[0-9]+}}>>]
 // SM80-SAME: [#kernel.gpu<blocks = <2*floordiv(arg0 + 127, 128)>, threads = 128, shared_bytes = {{[0-9]+}}, estimate = <2*floordiv(arg0 + 127, 128), {{[0-9]+}}>>,
 // GPU-SAME:  #kernel.gpu<blocks = <4*floordiv(arg0 + 63, 64)>
 

@@ -16,7 +16,7 @@ func.func @main(%x: !x, %scores: !scores, %base: !x) -> !x {
 }
 
 // CHECK: func private @rows_2(
-// CPU-SAME: [#kernel.cpu<serial_items = <4>, grain = <4>, scratch_bytes = <0>>]
+// CPU-SAME: [#kernel.cpu<needs = "avx{{2|512}}", serial_items = <4>, grain = <4>, scratch_bytes = <0>>]
 // GPU-SAME: [#kernel.gpu<blocks = <floordiv(arg0 + 1, 2)>, threads = 64, shared_bytes = 0>]
 
 // CPU-LABEL: llvm.func hidden @rows_2(

@@ -13,7 +13,7 @@ func.func @main(%scores: !scores) -> !counts {
 
 // A work item, or a block, is a sequence.
 // CHECK: func private @select_0(
-// CPU-SAME: [#kernel.cpu<serial_items = <1>, grain = <1>, scratch_bytes = <{{.*}}arg1{{.*}}>>]
+// CPU-SAME: [#kernel.cpu<needs = "avx{{2|512}}", serial_items = <1>, grain = <1>, scratch_bytes = <{{.*}}arg1{{.*}}>>]
 // GPU-SAME: [#kernel.gpu<blocks = <arg0>, threads = 1024,
 
 // CPU-LABEL: llvm.func hidden @select_0(

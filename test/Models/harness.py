@@ -17,6 +17,16 @@ EMULATOR = ROOT / "build/emulator/libcuda.so.1"
 TOLERANCE = 2e-5
 # With this processor's extensions, and without.
 CPUS = ["native", "avx2"]
+FEATURES = set(Path("/proc/cpuinfo").read_text().split())
+# Each has an instruction of its own for bytes, or does without.
+BYTE_CPUS = [
+    "avx2",
+    *(
+        cpu
+        for cpu, needed in (("alderlake", "avx_vnni"), ("avx512", "avx512vl"), ("icelake-server", "avx512_vnni"))
+        if needed in FEATURES
+    ),
+]
 
 
 def draw(*shape):
@@ -37,7 +47,9 @@ def rewrite(path, name, *passes):
 
 
 def build(path, *flags, threads=2):
-    run_tool("mod-compile", path, *flags, "-o", path.with_suffix(".so"))
+    """For this processor alone, which takes half the time, unless a flag names another."""
+    usual = [] if any(flag.startswith("--cpu") for flag in flags) else ["--cpu=native"]
+    run_tool("mod-compile", path, *usual, *flags, "-o", path.with_suffix(".so"))
     return mod_mlir.load(path.with_suffix(".so"), threads)
 
 

@@ -1,5 +1,7 @@
 """The CPU's kernels against NumPy in double precision, at sizes around their tiles."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -16,6 +18,15 @@ def test_matmul_of_weights(cpu, depth, columns, tmp_path):
     for rows in (0, 1, 7, 9, 129, 261):
         x = draw(rows, depth)
         assert_close(model(x=x)["y"], (x.astype("f8") @ w + bias).astype("f4"))
+
+
+def test_gelu(cpu, tmp_path):
+    model = build(write_text_model(tmp_path / "m.onnx", "main (float[N] x) => (y) { y = Gelu(x) }"), f"--cpu={cpu}")
+    x = np.float32([*np.linspace(-8, 8, 4001), -1e30, -1e-20, 1e30])
+    exact = np.array([math.erfc(-each / 2**0.5) / 2 for each in x.tolist()])
+    assert (np.abs(model(x=x)["y"] - exact * x) <= 3e-7 * np.abs(x)).all()
+    assert model(x=x)["y"][-3] == 0
+    assert np.isnan(model(x=np.float32([np.nan]))["y"]).all()
 
 
 def test_matmul_of_inputs(cpu, tmp_path):

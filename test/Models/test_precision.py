@@ -1,11 +1,15 @@
 """Products in bf16 and int8 on the CPU, against the same roundings in NumPy."""
 
+from itertools import product
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from harness import (
+    BYTE_CPUS,
     CPUS,
+    FEATURES,
     TOLERANCE,
     assert_close,
     assert_refused,
@@ -22,27 +26,35 @@ from transformer import Config, make_inputs, write
 DEPTHS = [3, 601, 3700]
 
 
-def round_to_bytes(x):
+def round_to_bf16(x):
+    return x.astype(ml_dtypes.bfloat16).astype("f8")
+
+
+def round_to_bytes(x, most=127):
     """Along the last axis, in equal groups of at most 256."""
     count = -(-x.shape[-1] // 256)
     size, parts = 16 * -(-x.shape[-1] // (16 * count)), []
     for part in np.split(x, range(size, x.shape[-1], size), -1):
-        scale = np.abs(part).max(-1, keepdims=True) / np.float32(127)
+        scale = np.abs(part).max(-1, keepdims=True) / np.float32(most)
         parts.append(np.rint(part / scale) * scale.astype("f8"))
     return np.concatenate(parts, -1)
 
 
-def draw(random, precision, *shape):
-    """For int8, no element is near half way between two codes, whatever its group's largest."""
+def draw(random, precision, *shape, most=127):
+    """For int8, no element is near half way between two codes, whatever its group's largest.
+
+    Without VNNI the `most` is 126, for the sum of four neighbours. So the largest stands alone, and the rest are small.
+    """
     if precision == "bf16":
         return random.standard_normal(shape, "f4")
-    x = random.integers(-126, 127, shape) + random.uniform(-0.4, 0.4, shape)
-    x[..., ::16] = 127
+    limit = 126 if most == 127 else 31
+    x = random.integers(-limit, limit + 1, shape) + random.uniform(-0.4, 0.4, shape)
+    x[..., ::16] = most
+    x[..., 1::16] = x[..., 8::16] = x[..., 9::16] = 0 if most == 126 else -limit
     return (x * random.uniform(0.01, 2, (*shape[:-1], 1))).astype("f4")
 
 
-@pytest.mark.parametrize("cpu", CPUS)
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize(("precision", "cpu"), [*product(["bf16"], CPUS), *product(["int8"], BYTE_CPUS)])
 def test_products(precision, cpu, tmp_path):
     random = np.random.default_rng(0)
     weights = {f"w{depth}": draw(random, precision, 53, depth).T.copy() for depth in DEPTHS}
@@ -52,12 +64,15 @@ def test_products(precision, cpu, tmp_path):
     nodes = "\n".join(f"y{depth} = MatMul(x{depth}, w{depth})" for depth in DEPTHS)
     path = write_text_model(tmp_path / "model.onnx", f"main ({inputs}) => ({outputs}) {{ {nodes} }}", weights=weights)
     model = build(path, f"--precision={precision}", f"--cpu={cpu}")
-    rounded = round_to_bytes if precision == "int8" else lambda x: x.astype(ml_dtypes.bfloat16).astype("f8")
-    for rows in (1, 13, 139):
-        feed = {f"x{depth}": draw(random, precision, rows, depth) for depth in DEPTHS}
+    most = 126 if cpu.startswith("avx") else 127
+    for rows in (1, 13, 18, 139):
+        feed = {f"x{depth}": draw(random, precision, rows, depth, most=most) for depth in DEPTHS}
         got = model(**feed)
         for depth in DEPTHS:
-            expected = rounded(feed[f"x{depth}"]) @ rounded(weights[f"w{depth}"].T).T
+            x, w = feed[f"x{depth}"], weights[f"w{depth}"]
+            expected = round_to_bf16(x) @ round_to_bf16(w)
+            if precision == "int8":
+                expected = round_to_bytes(x, most) @ round_to_bytes(w.T).T
             assert_close(got[f"y{depth}"], expected.astype("f4"))
 
     feed["x601"][0], feed["x601"][1, 600] = 0, np.nan
@@ -65,6 +80,44 @@ def test_products(precision, cpu, tmp_path):
     assert not first.any()
     assert np.isnan(second).all()
     np.testing.assert_array_equal(rest, got["y601"][2:])
+
+
+@pytest.mark.parametrize("cpu", BYTE_CPUS)
+def test_the_largest_bytes_do_not_saturate(cpu, tmp_path):
+    """Rows of equal sizes, with each pattern of signs among the neighbours that share a sum."""
+    signs = np.array(list(product([-1, 0, 1], repeat=4)), "f4")
+    x = np.tile(signs[:, [0, 1, 0, 1, 0, 1, 0, 1, 2, 3, 2, 3, 2, 3, 2, 3]], 16)
+    w = np.ascontiguousarray(x.T)
+    path = write_text_model(tmp_path / "m.onnx", "main (float[N, 256] x) => (y) { y = MatMul(x, w) }", weights={"w": w})
+    # At worst 31.5 is rounded to 32.
+    assert_close(build(path, "--precision=int8", f"--cpu={cpu}")(x=x)["y"], x @ w, tolerance=1 / 62)
+
+
+@pytest.mark.skipif("avx512_bf16" not in FEATURES, reason="elsewhere these products stay f32")
+@pytest.mark.parametrize(("width", "hidden"), [(17, 18), (131, 49), (96, 1840)])
+def test_trained_products_in_bf16(width, hidden, tmp_path):
+    """A matrix as it is and transposed, and its gradient."""
+    random = np.random.default_rng(0)
+    w, v = (random.standard_normal(shape, "f4") for shape in [(width, hidden), (hidden, width)])
+    text = f"main (float[N, {width}] x) => (y, z) {{ y = MatMul(x, w) \n t = Transpose(v) \n z = MatMul(x, t) }}"
+    path = write_text_model(tmp_path / "m.onnx", text, weights={"w": w, "v": v})
+    model = build(rewrite(path, "gradients.mlir", "--mod-grad=train"), "--precision=bf16")
+    for rows in (0, 1, 7, 407):
+        x, seed = (random.standard_normal((rows, size), "f4") for size in (width, hidden))
+        got = model(x=x, w=w, v=v, **{"y.grad": seed, "z.grad": seed})
+        x, seed = round_to_bf16(x), round_to_bf16(seed)
+        expected = {"y": x @ round_to_bf16(w), "z": x @ round_to_bf16(v).T, "w.grad": x.T @ seed, "v.grad": seed.T @ x}
+        for name, value in expected.items():
+            assert_close(got[name], value.astype("f4"))
+
+
+def test_embeddings_are_bytes_too(tmp_path):
+    table, ids = draw(np.random.default_rng(0), "int8", 4000, 37), np.array([[0, -1, 77]])
+    text = "main (int64[B, S] ids) => (y) { x = Gather(table, ids) \n y = Softmax(x) }"
+    model = build(write_text_model(tmp_path / "m.onnx", text, weights={"table": table / 100}), "--precision=int8")
+    weights = np.exp(round_to_bytes(table[ids]) / 100)
+    assert_close(model(ids=ids)["y"], (weights / weights.sum(-1, keepdims=True)).astype("f4"))
+    assert (tmp_path / "m.so.weights").stat().st_size < table.nbytes / 3
 
 
 @pytest.mark.parametrize(("precision", "error"), [("bf16", 2e-2), ("int8", 4e-2)])
@@ -76,6 +129,15 @@ def test_a_routed_model_and_its_steps(precision, error, tmp_path):
     assert_close(got, expected, real, error)
     assert np.abs(got - expected)[real].max() > 10 * TOLERANCE
     assert_close(run_in_steps(model, feed, 1), expected, real, error)
+
+
+def test_the_cache_has_16_bits(tmp_path):
+    def measure(precision):
+        model = build(write(Config(layers=1), tmp_path / f"{precision}.onnx"), f"--precision={precision}", "--decode")
+        model.append(**make_inputs([200]))
+        return model.cache_bytes
+
+    assert 2 * measure("bf16") == 2 * measure("int8") == measure("f32")
 
 
 def test_only_low_precision_needs_the_extensions(tmp_path):
@@ -105,7 +167,7 @@ def test_attention_in_bf16(key_size, value_size, tmp_path):
                      bool[B, 1, S, T] mask) => (y) {{ y = Attention(q, k, v, mask) }}"""
     model = build(write_text_model(tmp_path / "m.onnx", text, opset=23), "--precision=bf16")
     random = np.random.default_rng(0)
-    for queries, keys in [(1, 1), (7, 65), (64, 128), (150, 203)]:
+    for queries, keys in [(1, 1), (7, 65), (33, 25), (64, 128), (150, 203)]:
         shapes = (2, 4, queries, key_size), (2, 2, keys, key_size), (2, 2, keys, value_size)
         q, k, v = (random.standard_normal(shape).astype(ml_dtypes.bfloat16).astype("f4") for shape in shapes)
         mask = np.stack([np.tri(queries, keys, dtype=bool), random.random((queries, keys)) > 0.5])[:, None]

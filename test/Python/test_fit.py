@@ -234,7 +234,7 @@ def test_images_are_trained_however_few_the_minutes(tmp_path):
 
     result = fit()
     assert result.steps == 48
-    assert "the fit took longer than --minutes, to train for at least 48 steps" in result.warnings
+    assert "the fit took longer than --minutes, which left too little time to train" in result.warnings
     assert result.flops <= 0.6
     (tmp_path / "images" / "bad.jpg").write_text("not a picture")
     with pytest.raises(mod_mlir.Error, match=r"cannot read the image .*bad\.jpg"):

@@ -15,9 +15,11 @@ namespace mod::codegen {
 /// The module `@kernels`, or null before the kernels are converted.
 mlir::Operation *findCodeModule(mlir::ModuleOp module);
 
-/// A CPU kernel `name` is two functions, as runtime::CpuKernel describes.
-inline std::string getCountFunctionName(StringRef name) {
-  return toText(name, "_count");
+/// A variant of a CPU kernel is two functions, as runtime::CpuKernel describes.
+inline std::array<std::string, 2> getCpuFunctionNames(StringRef kernel,
+                                                      size_t variant) {
+  std::string name = variant ? toText(kernel, "_v", variant) : kernel.str();
+  return {name + "_count", name};
 }
 
 } // namespace mod::codegen

@@ -35,8 +35,6 @@ std::unique_ptr<llvm::Module> translate(mlir::ModuleOp module,
 std::string generateCode(llvm::Module &module, llvm::TargetMachine &machine,
                          bool asText);
 
-/// The instructions, by LLVM's names, that `code` has beyond its machine's.
-std::vector<std::string> getExtensions(const llvm::Module &code);
 /// What a driver should try to load: a cubin if ptxas is found, and then `ptx`.
 std::vector<std::string> buildGpuImages(StringRef ptx, StringRef target);
 

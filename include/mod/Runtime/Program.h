@@ -76,17 +76,21 @@ struct GpuVariant {
   }
 };
 
+/// How threads share a CPU's launch, as `#kernel.cpu` has it.
+struct CpuShares {
+  SizeId serialItems, grain, scratchBytes;
+  auto fields() { return std::tie(serialItems, grain, scratchBytes); }
+};
+
 struct Launch {
   int64_t kernel;
   /// The ONNX node that it computes.
   std::string label;
   std::vector<Argument> arguments;
-  /// How to launch it, on a CPU or on a GPU.
-  std::vector<SizeId> geometry;
+  /// How to launch each variant, on a CPU or on a GPU.
+  std::vector<CpuShares> shares;
   std::vector<GpuVariant> variants;
-  auto fields() {
-    return std::tie(kernel, label, arguments, geometry, variants);
-  }
+  auto fields() { return std::tie(kernel, label, arguments, shares, variants); }
 };
 
 /// One function of a library.
@@ -167,22 +171,23 @@ struct Default {
 };
 
 struct Program {
-  /// avx2, avx512, or a GPU architecture such as sm_80.
+  /// The least that it runs on: avx2, avx512, or a GPU architecture such as
+  /// sm_80.
   std::string target;
-  /// What a CPU needs besides: avx512vnni, avx512bf16.
-  std::vector<std::string> extensions;
   /// What to say after "index N", by the check that a status word names.
   std::vector<std::string> checks;
   int64_t weightsHash = 0, weightsBytes = 0;
   std::vector<std::string> kernels;
+  /// What a CPU must have for each kernel's variants, from the fastest on.
+  std::vector<std::vector<std::string>> needs;
   /// A GPU's code, in the order to try loading it.
   std::vector<std::string> images;
   std::vector<Entry> entries;
   Decoding decoding;
   std::vector<Default> defaults;
   auto fields() {
-    return std::tie(target, extensions, checks, weightsHash, weightsBytes,
-                    kernels, images, entries, decoding, defaults);
+    return std::tie(target, checks, weightsHash, weightsBytes, kernels, needs,
+                    images, entries, decoding, defaults);
   }
 };
 
@@ -214,15 +219,12 @@ struct WeightsHeader {
   }
 };
 
-/// A CPU kernel. Every argument is a 64-bit size or address.
+/// A variant of a CPU kernel. Every argument is a 64-bit size or address.
 struct CpuKernel {
-  /// A launch's geometry: the most work items that are not worth sharing, the
-  /// fewest that a range should hold, and each thread's scratch memory.
-  enum Geometry : uint8_t { SerialItems, Grain, ScratchBytes };
-
   int64_t (*countItems)(const int64_t *arguments);
   /// Does the items in [begin, end), and returns its multiply-adds, or the rows
-  /// that it took if it is not a product.
+  /// that it took if it is not a product. The thread's first range of a launch
+  /// finds a 0 in the first word of `scratch`.
   int64_t (*run)(const int64_t *arguments, int64_t begin, int64_t end,
                  void *scratch);
 };
@@ -241,10 +243,11 @@ struct GpuKernel {
 /// What mod_get_program returns. A process that links several libraries runs
 /// them all on the first one's runtime, so that checks the version of the rest.
 struct Library {
-  static constexpr int64_t currentVersion = 8;
+  static constexpr int64_t currentVersion = 9;
   int64_t version;
   /// A serialised Program.
   const char *program;
+  /// Each kernel's variants in turn.
   const CpuKernel *kernels;
 };
 

@@ -6,6 +6,8 @@
 
 #include "Flash.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 #include <cfloat>
 #include <numbers>
 
@@ -31,7 +33,8 @@ struct Softmax {
 
 class Attention final : public Flash {
 public:
-  Attention(kernel::AttentionOp op, bool inBf16) : Flash(op, inBf16), op(op) {}
+  Attention(kernel::AttentionOp op, const Isa &isa, bool inBf16)
+      : Flash(op, isa, inBf16), op(op) {}
   Val countItems(Function &f) override {
     return f.get(op.getBatches()) * op.getHeads() * countTiles(f);
   }
@@ -45,6 +48,7 @@ private:
                      const Softmax &old);
   void storeResults(Function &f, const Queries &q, const Softmax &softmax);
   Val attend(Function &f, const Queries &q);
+  Val attendTile(Function &f, const Queries &tile);
 
   kernel::AttentionOp op;
   Memory rows, results;
@@ -55,7 +59,7 @@ private:
 Softmax Attention::accumulate(Function &f, const Queries &q, const Keys &keys,
                               const Softmax &old) {
   Emitter &e = f.e;
-  TileShape oneKey = {1, f.isa.attention.vectors};
+  TileShape oneKey = {1, width / f.isa.lanes};
   Softmax next;
   next.largest =
       e.loop(0, keys.count, 1, old.largest, [&](Val i, Vals largest) {
@@ -103,7 +107,7 @@ Softmax Attention::accumulate(Function &f, const Queries &q, const Keys &keys,
 
 void Attention::storeResults(Function &f, const Queries &q,
                              const Softmax &softmax) {
-  TileShape oneRow = {1, f.isa.attention.vectors};
+  TileShape oneRow = {1, width / f.isa.lanes};
   Vals factors = llvm::map_to_vector(
       softmax.sum, [](Val sum) { return select(equal(sum, 0), 0, 1.0 / sum); });
   f.e.loop(0, valueWidth, 1, [&](Val i) {
@@ -129,7 +133,7 @@ void Attention::storeResults(Function &f, const Queries &q,
 
 /// Returns how many keys it did not skip.
 Val Attention::attend(Function &f, const Queries &q) {
-  int64_t lanes = f.isa.lanes, vectors = f.isa.attention.vectors;
+  int64_t lanes = f.isa.lanes, vectors = width / f.isa.lanes;
   loadColumns(f, q, op.getQuery(), keyWidth, rows, queries);
   clear(f, results, (valueStride + lanes) * width);
 
@@ -143,6 +147,26 @@ Val Attention::attend(Function &f, const Queries &q) {
       });
   storeResults(f, q, Softmax::split(ArrayRef(state).drop_back()));
   return state.back();
+}
+
+/// Few queries go a vector at a time. Returns the pairs that it did not skip.
+Val Attention::attendTile(Function &f, const Queries &tile) {
+  auto attendAll = [&](int64_t together, Val begin, Val end) {
+    llvm::SaveAndRestore narrowed(width, together);
+    return f.e.loop(begin, end, width, f.e.integer(0),
+                    [&](Val i, Vals done) -> Vals {
+                      Queries q = tile;
+                      q.first = tile.first + i;
+                      q.count = minimum(end - i, width);
+                      return {done[0] + attend(f, q) * q.count};
+                    })[0];
+  };
+  Val zero = f.e.integer(0);
+  if (!f.isa.isWide())
+    return attendAll(width, zero, tile.count);
+  Val few = select(tile.count > width - f.isa.lanes, zero, tile.count);
+  Val pairs = attendAll(f.isa.lanes, zero, few);
+  return pairs + attendAll(width, few, tile.count);
 }
 
 Val Attention::run(Function &f, Val begin, Val end) {
@@ -166,18 +190,14 @@ Val Attention::run(Function &f, Val begin, Val end) {
           e.when(invert(equal(source, state[0])),
                  [&] { copyHead(f, batch, number / sharers, limits[1]); });
           Val last = minimum(first + attentionTile, limits[0]);
-          Vals work = e.loop(
-              first, last, width, state[1], [&](Val query, Vals done) -> Vals {
-                Queries q{batch, number, query, minimum(last - query, width),
-                          limits[1]};
-                return {done[0] +
-                        attend(f, q) * q.count * (keyWidth + valueWidth)};
-              });
-          return {source, work[0]};
+          Queries q{batch, number, first, last - first, limits[1]};
+          return {source,
+                  state[1] + attendTile(f, q) * (keyWidth + valueWidth)};
         });
       })[1];
 }
 
-std::unique_ptr<Kernel> cpu::createKernel(kernel::AttentionOp op, bool inBf16) {
-  return std::make_unique<Attention>(op, inBf16);
+std::unique_ptr<Kernel> cpu::createKernel(kernel::AttentionOp op,
+                                          const Isa &isa, bool inBf16) {
+  return std::make_unique<Attention>(op, isa, inBf16);
 }

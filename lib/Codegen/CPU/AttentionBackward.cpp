@@ -19,8 +19,8 @@ using namespace mod::codegen::cpu;
 namespace {
 class AttentionBackward final : public Flash {
 public:
-  explicit AttentionBackward(kernel::AttentionBackwardOp op)
-      : Flash(op), op(op) {}
+  AttentionBackward(kernel::AttentionBackwardOp op, const Isa &isa)
+      : Flash(op, isa), op(op) {}
   Val countItems(Function &f) override {
     return f.get(op.getBatches()) * op.getGroups();
   }
@@ -155,6 +155,7 @@ Val AttentionBackward::run(Function &f, Val begin, Val end) {
       })[0];
 }
 
-std::unique_ptr<Kernel> cpu::createKernel(kernel::AttentionBackwardOp op) {
-  return std::make_unique<AttentionBackward>(op);
+std::unique_ptr<Kernel> cpu::createKernel(kernel::AttentionBackwardOp op,
+                                          const Isa &isa) {
+  return std::make_unique<AttentionBackward>(op, isa);
 }

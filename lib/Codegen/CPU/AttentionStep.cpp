@@ -70,9 +70,7 @@ void AttentionStep::prefetch(Function &f, bool isValue, Val k, Val group) {
     for (const Memory &row : f.findAccesses(
              wantsValue ? op.getValue() : op.getKey(),
              {batch, minimum(position, keys - 1), group, f.e.integer(0)}))
-      for (int64_t i = 0; i < (wantsValue ? valueWidth : keyWidth);
-           i += 64 / row.getElementBytes())
-        f.prefetch(row + i);
+      f.prefetch(row, wantsValue ? valueWidth : keyWidth);
   };
   Val position = first + k + rowsAhead, isInSpan = k + rowsAhead < count;
   f.e.when(isInSpan, [&] { fetch(isValue, position); });
@@ -145,7 +143,8 @@ void AttentionStep::addValues(Function &f, Memory parts) {
   Emitter &e = f.e;
   int64_t sharers = heads / groups;
   int64_t partSize = kernel::StepLayout{valueWidth}.getPartSize();
-  int64_t lanes = std::gcd(valueWidth, f.isa.lanes * f.isa.attention.vectors);
+  int64_t lanes =
+      std::gcd(valueWidth, f.isa.lanes * f.isa.getAttentionTile().vectors);
   forVectors(f, e.integer(heads), valueWidth,
              [&](Val head, Lanes i, int64_t wide) {
                (parts + (head * partSize + i.value)).store(e.real(0, wide));

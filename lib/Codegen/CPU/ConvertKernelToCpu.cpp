@@ -21,46 +21,51 @@ namespace LLVM = mlir::LLVM;
 using kernel::TargetAttr;
 using mlir::func::FuncOp;
 
-/// Tiles take 24 of 32 registers, or 12 of 16. Eight rows divide common
-/// lengths, and 48 columns most widths; attention's tiles of 64 queries need a
-/// power of two.
-static Isa getIsa(TargetAttr target) {
-  bool isWide = target.getArchitecture() == kernel::Architecture::Avx512;
-  int64_t lanes = isWide ? 16 : 8;
-  return {lanes,
-          {lanes / 2, target.getFloatFormat().getColumns() / lanes},
-          {6, isWide ? 4 : 2},
-          target.getVnni(),
-          target.getBf16()};
-}
-
-static std::unique_ptr<Kernel> chooseEmitter(mlir::Operation *op,
-                                             TargetAttr target) {
-  return llvm::TypeSwitch<mlir::Operation *, std::unique_ptr<Kernel>>(op)
+/// Whether to round floats that no pack has rounded, where that is faster.
+static bool roundsToBf16(mlir::Operation *op, kernel::Precision precision) {
+  using kernel::Precision;
+  constexpr int64_t shallow = 15;
+  return llvm::TypeSwitch<mlir::Operation *, bool>(op)
       .Case([&](kernel::AttentionOp attention) {
         // The backward pass recomputes in f32 the scores that `statistics` sum
         // up.
-        return createKernel(attention,
-                            target.getPrecision() == kernel::Precision::BF16 &&
-                                target.getBf16() &&
-                                attention.getStatistics().empty() &&
-                                attention.getDropout().empty());
+        return (precision == Precision::BF16 || precision == Precision::Int8) &&
+               attention.getStatistics().empty() &&
+               attention.getDropout().empty();
       })
-      .Case<kernel::RowsOp, kernel::MatMulOp, kernel::OuterOp,
-            kernel::AttentionBackwardOp, kernel::AttentionStepOp,
-            kernel::SelectOp>([](auto other) { return createKernel(other); });
+      .Case([&](kernel::MatMulOp product) {
+        // A shallow one would gain nothing, and may be of positions.
+        return precision == Precision::BF16 &&
+               !getExtent(product.getDepth()).isAtMost(shallow);
+      })
+      .Default(precision == Precision::BF16);
+}
+
+static std::unique_ptr<Kernel>
+chooseEmitter(mlir::Operation *op, const Isa &isa, TargetAttr target) {
+  bool inBf16 = isa.hasBf16 && roundsToBf16(op, target.getPrecision());
+  return llvm::TypeSwitch<mlir::Operation *, std::unique_ptr<Kernel>>(op)
+      .Case<kernel::MatMulOp, kernel::OuterOp, kernel::AttentionOp>(
+          [&](auto product) { return createKernel(product, isa, inBf16); })
+      .Case([&](kernel::AttentionBackwardOp backward) {
+        return createKernel(backward, isa);
+      })
+      .Case<kernel::RowsOp, kernel::AttentionStepOp, kernel::SelectOp>(
+          [](auto other) { return createKernel(other); });
 }
 
 /// Starts a function whose first parameter is the array of the kernel's
 /// arguments. Returns those, and then the other parameters.
 static Vals beginFunction(Emitter &e, StringRef name, FuncOp source,
-                          TargetAttr target, ArrayRef<mlir::Type> others) {
+                          const Isa &isa, TargetAttr target,
+                          ArrayRef<mlir::Type> others) {
   mlir::Type pointer = e.getType<LLVM::LLVMPointerType>();
   SmallVector<mlir::Type> types = {pointer};
   llvm::append_range(types, others);
   auto function = LLVM::LLVMFuncOp::create(
       e, name, LLVM::LLVMFunctionType::get(e.getI64Type(), types));
   function.setVisibility_(LLVM::Visibility::Hidden);
+  function.setTargetCpu(isa.isWide() ? "x86-64-v4" : "x86-64-v3");
   function.setTuneCpu(target.getTune());
   e.setInsertionPointToEnd(function.addEntryBlock(e));
 
@@ -77,21 +82,22 @@ static Vals beginFunction(Emitter &e, StringRef name, FuncOp source,
   return values;
 }
 
-static kernel::CpuVariantAttr emit(FuncOp source, TargetAttr target,
-                                   mlir::ModuleOp module) {
-  Isa isa = getIsa(target);
-  std::unique_ptr<Kernel> kernel = chooseEmitter(getKernelOp(source), target);
+/// Emits the variant of that number.
+static kernel::CpuVariantAttr emit(FuncOp source, size_t number, const Isa &isa,
+                                   TargetAttr target, mlir::ModuleOp module) {
+  std::unique_ptr<Kernel> kernel =
+      chooseEmitter(getKernelOp(source), isa, target);
   Emitter e(mlir::UnknownLoc::get(module.getContext()), module.getContext());
+  auto [countName, runName] = getCpuFunctionNames(source.getName(), number);
 
   e.setInsertionPointToEnd(module.getBody());
   Function counter(e, isa, source,
-                   beginFunction(e, getCountFunctionName(source.getName()),
-                                 source, target, {}));
+                   beginFunction(e, countName, source, isa, target, {}));
   LLVM::ReturnOp::create(e, kernel->countItems(counter).value);
 
   e.setInsertionPointToEnd(module.getBody());
   Vals values = beginFunction(
-      e, source.getName(), source, target,
+      e, runName, source, isa, target,
       {e.getI64Type(), e.getI64Type(), e.getType<LLVM::LLVMPointerType>()});
   Val scratch = values.pop_back_val(), end = values.pop_back_val(),
       begin = values.pop_back_val();
@@ -104,9 +110,34 @@ static kernel::CpuVariantAttr emit(FuncOp source, TargetAttr target,
   auto wrap = [&](const Dim &size) {
     return e.getAttr<nn::DimsAttr>(Shape{size});
   };
-  return e.getAttr<kernel::CpuVariantAttr>(wrap(kernel->serialItems),
-                                           wrap(kernel->grain),
-                                           wrap(runner.scratchBytes));
+  StringRef plain = isa.isWide() ? "avx512" : "avx2";
+  return e.getAttr<kernel::CpuVariantAttr>(
+      runner.extension.empty() ? plain : runner.extension,
+      wrap(kernel->serialItems), wrap(kernel->grain),
+      wrap(runner.scratchBytes));
+}
+
+/// For a portable target, each width has a variant, and another without the
+/// extension if that one has used any.
+static SmallVector<mlir::Attribute>
+emitVariants(FuncOp source, TargetAttr target, mlir::ModuleOp module) {
+  SmallVector<mlir::Attribute> variants;
+  auto add = [&](const Isa &isa) {
+    kernel::CpuVariantAttr variant =
+        emit(source, variants.size(), isa, target, module);
+    variants.push_back(variant);
+    return variant.getNeeds();
+  };
+  if (!target.getPortable()) {
+    bool isWide = target.getArchitecture() == kernel::Architecture::Avx512;
+    add({isWide ? 16 : 8, target.getVnni(), target.getBf16()});
+    return variants;
+  }
+  if (add({16, /*hasVnni=*/true, /*hasBf16=*/true}) != "avx512")
+    add({16});
+  if (add({8, /*hasVnni=*/true}) != "avx2")
+    add({8});
+  return variants;
 }
 
 namespace {
@@ -119,10 +150,9 @@ struct ConvertKernelToCpu final
       return markAllAnalysesPreserved();
     auto code = mlir::ModuleOp::create(module.getLoc(), kernel::codeModuleName);
     module.push_back(code);
-    if (failed(convertKernels(
-            module, [&](FuncOp source) -> SmallVector<mlir::Attribute> {
-              return {emit(source, target, code)};
-            })))
+    if (failed(convertKernels(module, [&](FuncOp source) {
+          return emitVariants(source, target, code);
+        })))
       signalPassFailure();
   }
 };

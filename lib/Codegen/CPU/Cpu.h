@@ -13,13 +13,14 @@ struct TileShape {
 };
 
 struct Isa {
+  bool isWide() const { return lanes == 16; }
+  /// Attention's tiles of 64 queries need a power of two.
+  TileShape getAttentionTile() const { return {6, isWide() ? 4 : 2}; }
+
   /// Floats in a vector.
   int64_t lanes;
-  TileShape matmul, attention;
   /// Whether it has the dot products of bytes, and of bf16.
   bool hasVnni = false, hasBf16 = false;
-
-  int64_t getPanelWidth() const { return matmul.vectors * lanes; }
 };
 
 /// Matmul's inner loop takes this many steps at a time.
@@ -45,7 +46,10 @@ public:
                Val count, Memory to);
 
   /// Into L2.
-  void prefetch(Memory memory);
+  void prefetch(Memory memory, int64_t count = 1);
+  /// Calls an x86 intrinsic whose result is like `like`. `needed` is its
+  /// extension, if it has one.
+  Val call(StringRef needed, StringRef name, Val like, ArrayRef<Val> operands);
 
   using RegionVectorizer::e;
   const Isa &isa;
@@ -74,10 +78,15 @@ public:
 };
 
 std::unique_ptr<Kernel> createKernel(kernel::RowsOp op);
-std::unique_ptr<Kernel> createKernel(kernel::MatMulOp op);
-std::unique_ptr<Kernel> createKernel(kernel::OuterOp op);
-std::unique_ptr<Kernel> createKernel(kernel::AttentionOp op, bool inBf16);
-std::unique_ptr<Kernel> createKernel(kernel::AttentionBackwardOp op);
+/// `inBf16` rounds the operands that are not packed, and needs `Isa::hasBf16`.
+std::unique_ptr<Kernel> createKernel(kernel::MatMulOp op, const Isa &isa,
+                                     bool inBf16);
+std::unique_ptr<Kernel> createKernel(kernel::OuterOp op, const Isa &isa,
+                                     bool inBf16);
+std::unique_ptr<Kernel> createKernel(kernel::AttentionOp op, const Isa &isa,
+                                     bool inBf16);
+std::unique_ptr<Kernel> createKernel(kernel::AttentionBackwardOp op,
+                                     const Isa &isa);
 std::unique_ptr<Kernel> createKernel(kernel::AttentionStepOp op);
 std::unique_ptr<Kernel> createKernel(kernel::SelectOp op);
 
@@ -92,6 +101,9 @@ public:
 
   /// Adds the outer product of a column of scalars, `stride` apart, and a row.
   void addProduct(Memory column, int64_t stride, Memory row);
+  /// The same, by `step`, which takes a broadcast scalar, a vector and a sum.
+  void addProduct(Memory column, int64_t stride, ArrayRef<Val> row,
+                  function_ref<Val(Val, Val, Val)> step);
   /// Multiplies every row by `factors`.
   void scale(ArrayRef<Val> factors);
   /// Transposes a square of one vector per row.
@@ -100,6 +112,9 @@ public:
   TileShape shape;
   Vals values;
 };
+
+/// The same bits, as a vector of `element`.
+Val reinterpret(Val vector, mlir::Type element);
 
 /// Transposes a matrix whose sides are multiples of the vector's.
 void transpose(Function &f, Memory from, int64_t rows, int64_t columns,

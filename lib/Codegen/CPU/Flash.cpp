@@ -13,25 +13,12 @@ using namespace mod::codegen::cpu;
 using kernel::attentionTile;
 using std::numbers::log2e;
 
-Val cpu::exp2OfNegative(Val x) {
-  x = select(x < -127, -127, x);
-  // Adding this leaves round(x) + 127 in the low bits, ready to be an exponent.
-  constexpr double shifter = 0x1.8p23 + 127;
-  Val shifted = x + shifter, fraction = x - (shifted - shifter);
-  Val series = fraction * 0.00132647271 + 0.00967151286;
-  for (double coefficient : {0.0555073375, 0.240222421, 0.693146978, 1.0})
-    series = series * fraction + coefficient;
-  Val bits = shifted.convert<mlir::arith::BitcastOp>(x.builder->getI32Type())
-             << 23;
-  return series * bits.convert<mlir::arith::BitcastOp>(x.getElement());
-}
-
 //===----------------------------------------------------------------------===//
 // Moving data
 //===----------------------------------------------------------------------===//
 
 void Flash::prepare(Function &f) {
-  width = f.isa.attention.vectors * f.isa.lanes;
+  width = f.isa.getAttentionTile().vectors * f.isa.lanes;
   keyStride = int64_t(llvm::alignTo(keyWidth, f.isa.lanes));
   valueStride = int64_t(llvm::alignTo(valueWidth, f.isa.lanes));
   queries = f.allocateFloats(keyStride * width);
@@ -66,22 +53,29 @@ void Flash::pairRows(Function &f, Memory from, int64_t count, int64_t size,
   });
 }
 
+void Flash::copyToken(Function &f, mlir::Region &region, Val batch, Val token,
+                      Val head, Val next, int64_t count, Memory to) {
+  Val zero = f.e.integer(0);
+  for (const Memory &row : f.findAccesses(region, {batch, token, next, zero}))
+    f.prefetch(row, count);
+  f.copyRow(region, {batch, token, head}, zero, f.e.integer(count), to);
+}
+
 /// A last key without a partner is paired with itself, at a weight of 0.
 void Flash::copyHead(Function &f, Val batch, Val group, Val keys) {
   int64_t perWord = micro->perWord;
-  Val zero = f.e.integer(0);
+  Val next = minimum(group + 1, groups - 1);
   f.e.loop(0, keys, perWord, [&](Val first) {
     Memory values = getValues(first).start;
     f.e.loop(first, minimum(first + perWord, keys), 1, [&](Val t) {
       Memory row = getKeys(t).start;
-      f.copyRow(key, {batch, t, group}, zero, f.e.integer(keyWidth),
+      copyToken(f, key, batch, t, group, next, keyWidth,
                 perWord > 1 ? floats : row);
-      micro->convert(f, floats, f.e.integer(keyStride / perWord), 0, row);
+      micro->convert(f, floats, f.e.integer(keyStride / perWord), row);
     });
     f.e.loop(0, perWord, 1, [&](Val i) {
-      f.copyRow(value, {batch, minimum(first + i, keys - 1), group}, zero,
-                f.e.integer(valueWidth),
-                perWord > 1 ? floats + i * valueStride : values);
+      copyToken(f, value, batch, minimum(first + i, keys - 1), group, next,
+                valueWidth, perWord > 1 ? floats + i * valueStride : values);
     });
     pairRows(f, floats, 2, valueStride, values);
   });
@@ -91,8 +85,8 @@ void Flash::loadColumns(Function &f, const Queries &q, mlir::Region &region,
                         int64_t count, Memory rows, Memory columns) {
   auto stride = int64_t(llvm::alignTo(count, f.isa.lanes));
   f.e.loop(0, width, 1, [&](Val i) {
-    f.copyRow(region, {q.batch, q.first + minimum(i, q.count - 1), q.head},
-              f.e.integer(0), f.e.integer(count), rows + i * stride);
+    copyToken(f, region, q.batch, q.first + minimum(i, q.count - 1), q.head,
+              minimum(q.head + 1, heads - 1), count, rows + i * stride);
   });
   transpose(f, rows, width, stride, columns);
   pairRows(f, columns, stride, width, columns);
@@ -142,8 +136,12 @@ Vals Flash::forKeys(Function &f, const Queries &q, Vals state,
 
 void Flash::forTiles(Function &f, Val count, int64_t vectors,
                      function_ref<void(Val, TileShape)> body) {
-  TileShape full = {f.isa.attention.rows, vectors}, last = {4, vectors};
-  Val whole = count / full.rows * full.rows;
+  TileShape full = {f.isa.getAttentionTile().rows, vectors},
+            last = {4, vectors};
+  // One vector needs more rows, to hide the latency of a sum.
+  if (vectors == 1 && f.isa.isWide())
+    std::tie(full.rows, last.rows) = std::pair(16, 8);
+  Val whole = (count + (full.rows - last.rows - 1)) / full.rows * full.rows;
   f.e.loop(0, whole, full.rows, [&](Val row) { body(row, full); });
   f.e.loop(whole, count, last.rows, [&](Val row) { body(row, last); });
 }
@@ -189,7 +187,7 @@ void Flash::forMasked(Function &f, const Queries &q, const Keys &keys,
 
 void Flash::multiply(Function &f, Rows rows, Val count, Memory columns,
                      int64_t depth, double factor, Memory to) {
-  forTiles(f, count, f.isa.attention.vectors, [&](Val row, TileShape shape) {
+  forTiles(f, count, width / f.isa.lanes, [&](Val row, TileShape shape) {
     Memory own = rows.start + row * rows.stride;
     Tile sums(shape,
               f.e.loop(0, llvm::divideCeilSigned(depth, micro->perWord), 1,
@@ -206,21 +204,21 @@ void Flash::multiply(Function &f, Rows rows, Val count, Memory columns,
 
 void Flash::addWeighted(Function &f, Rows rows, Val count, Memory weights,
                         int64_t size, Memory sums, ArrayRef<Val> decay) {
-  forTiles(f, f.e.integer(size), f.isa.attention.vectors,
-           [&](Val i, TileShape shape) {
-             Tile own = Tile::load(f, shape, sums + i * width, width);
-             if (!decay.empty())
-               own.scale(decay);
-             own.values = f.e.loop(
-                 0, divideUp(count, micro->perWord), 1, own.values,
-                 [&](Val row, Vals carried) {
-                   Tile next(shape, std::move(carried));
-                   micro->add(f, next, rows.start + i + row * rows.stride, 1,
-                              weights + row * width);
-                   return next.values;
-                 });
-             own.store(sums + i * width, width);
-           });
+  forTiles(
+      f, f.e.integer(size), width / f.isa.lanes, [&](Val i, TileShape shape) {
+        Tile own = Tile::load(f, shape, sums + i * width, width);
+        if (!decay.empty())
+          own.scale(decay);
+        own.values =
+            f.e.loop(0, divideUp(count, micro->perWord), 1, own.values,
+                     [&](Val row, Vals carried) {
+                       Tile next(shape, std::move(carried));
+                       micro->add(f, next, rows.start + i + row * rows.stride,
+                                  1, weights + row * width);
+                       return next.values;
+                     });
+        own.store(sums + i * width, width);
+      });
 }
 
 void Flash::computeScores(Function &f, const Queries &q, const Keys &keys,

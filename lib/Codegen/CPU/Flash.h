@@ -15,13 +15,11 @@
 #ifndef MOD_LIB_CODEGEN_CPU_FLASH_H
 #define MOD_LIB_CODEGEN_CPU_FLASH_H
 
+#include "Math.h"
 #include "MicroKernel.h"
 #include "mod/Dialect/Kernel/ScoreCap.h"
 
 namespace mod::codegen::cpu {
-
-/// 2^x for x <= 0, within 2e-7. It is exactly 0 from -127 down.
-Val exp2OfNegative(Val x);
 
 class Flash : public Kernel {
 protected:
@@ -40,10 +38,10 @@ protected:
   };
 
   template <typename Op>
-  explicit Flash(Op op, bool inBf16 = false)
-      : micro(inBf16 ? MicroKernel::ofBf16() : std::make_unique<MicroKernel>()),
-        keyWidth(op.getKeyWidth()), valueWidth(op.getValueWidth()),
-        scale(op.getScale().convertToDouble()), cap(op), key(op.getKey()),
+  Flash(Op op, const Isa &isa, bool inBf16 = false)
+      : micro(createForFloats(isa, inBf16)), keyWidth(op.getKeyWidth()),
+        valueWidth(op.getValueWidth()), scale(op.getScale().convertToDouble()),
+        cap(op), heads(op.getHeads()), groups(op.getGroups()), key(op.getKey()),
         value(op.getValue()), tile(op.getTile()), mask(op.getMask()),
         dropout(op.getDropout()) {}
 
@@ -59,6 +57,10 @@ protected:
   /// Allocates the copy of a head, and returns room for `spare` more like it.
   Memory allocateHead(Function &f, mlir::Value keys, int64_t spare = 0);
   void copyHead(Function &f, Val batch, Val group, Val keys);
+  /// As `Function::copyRow`, for one head of a token. It asks for the next
+  /// head's too, since rows that far apart are no stream to the processor.
+  static void copyToken(Function &f, mlir::Region &region, Val batch, Val token,
+                        Val head, Val next, int64_t count, Memory to);
   Rows getKeys(Val first) const {
     int64_t stride = keyStride / micro->perWord;
     return {headKeys + first * stride, stride};
@@ -111,6 +113,7 @@ protected:
   kernel::ScoreCap cap;
   /// The queries at a time, and the padded sizes of a key and a value.
   int64_t width = 0, keyStride = 0, valueStride = 0;
+  int64_t heads, groups;
   Memory queries, scores;
 
 private:

@@ -1,4 +1,4 @@
-//===- Function.cpp - A kernel's scratch memory and copies ----------------===//
+//===- Function.cpp - A kernel's scratch memory, copies and calls ---------===//
 
 #include "Cpu.h"
 
@@ -18,8 +18,21 @@ Memory Function::allocate(mlir::Type element, const Dim &count) {
   return memory.as(element);
 }
 
-void Function::prefetch(Memory memory) {
-  LLVM::Prefetch::create(e, memory.pointer, /*rw=*/0, /*hint=*/2, /*cache=*/1);
+void Function::prefetch(Memory memory, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / memory.getElementBytes())
+    LLVM::Prefetch::create(e, (memory + i).pointer, /*rw=*/0, /*hint=*/2,
+                           /*cache=*/1);
+}
+
+Val Function::call(StringRef needed, StringRef name, Val like,
+                   ArrayRef<Val> operands) {
+  if (!needed.empty())
+    extension = needed;
+  SmallVector<mlir::Value> values(operands.begin(), operands.end());
+  return e.wrap(
+      LLVM::CallIntrinsicOp::create(e, like.value.getType(),
+                                    e.getStringAttr("llvm.x86." + name), values)
+          .getResult(0));
 }
 
 void Function::copyRow(mlir::Region &region, SmallVector<Lanes> leading,

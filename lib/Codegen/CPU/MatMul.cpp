@@ -14,11 +14,11 @@ using namespace mod::codegen::cpu;
 namespace {
 class MatMul final : public Product {
 public:
-  explicit MatMul(kernel::MatMulOp op)
+  MatMul(kernel::MatMulOp op, std::unique_ptr<MicroKernel> microKernel)
       : Product({op.getColumns(), op.getPacked(), op.getRhs(), op.getEpilogue(),
                  getExtent(op.getDepth()).getConstant(), op.getTransposed(),
                  op.getNarrow()},
-                MicroKernel::of(op)),
+                std::move(microKernel)),
         op(op),
         isShared((op.getShared() || op.getPacked()) && !op.getStacked()),
         // An odd number of lines spreads the rows over L1's sets.
@@ -96,7 +96,7 @@ Val MatMul::prepare(Function &f) {
 Product::Block MatMul::findBlock(Function &f, Val number) {
   Emitter &e = f.e;
   // Blocks are as equal as whole tiles allow.
-  int64_t tile = f.isa.matmul.rows;
+  int64_t tile = micro->shape.rows;
   Vals stack = op.getStacked() ? findInStack(f, number) : Vals();
   Val count = op.getStacked() ? stack[3] : allRows;
   Val blocks = divideUp(count, blockRows), tiles = divideUp(count, tile),
@@ -130,15 +130,18 @@ void MatMul::copyBlock(Function &f, const Block &block, Val start, Val depth) {
     Memory row = left + i * stride;
     f.copyRow(op.getLhs(), getResultRow(block, i), start * perWord, count,
               perWord > 1 ? floats : row);
-    micro->convert(f, floats, depth, chunk, row);
+    micro->convert(f, floats, depth, row);
   });
   // The rest of the last tile is computed too, and must hold no denormals.
-  int64_t tile = f.isa.matmul.rows;
+  int64_t tile = micro->shape.rows;
   f.e.loop(block.count * stride, divideUp(block.count, tile) * tile * stride,
            f.isa.lanes,
            [&](Val i) { (left + i).store(f.e.real(0, f.isa.lanes)); });
 }
 
-std::unique_ptr<Kernel> cpu::createKernel(kernel::MatMulOp op) {
-  return std::make_unique<MatMul>(op);
+std::unique_ptr<Kernel> cpu::createKernel(kernel::MatMulOp op, const Isa &isa,
+                                          bool inBf16) {
+  return std::make_unique<MatMul>(op, op.getPacked()
+                                          ? createForPacked(isa, op)
+                                          : createForFloats(isa, inBf16));
 }

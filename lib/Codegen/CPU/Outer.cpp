@@ -15,10 +15,10 @@ using namespace mod::codegen::cpu;
 namespace {
 class Outer final : public Product {
 public:
-  explicit Outer(kernel::OuterOp op)
+  Outer(kernel::OuterOp op, const Isa &isa, bool inBf16)
       : Product(
             {op.getColumns(), {}, op.getRhs(), op.getEpilogue(), std::nullopt},
-            std::make_unique<MicroKernel>()),
+            createForFloats(isa, inBf16)),
         op(op) {}
 
 private:
@@ -70,12 +70,13 @@ void Outer::copyBlock(Function &f, const Block &block, Val start, Val depth) {
   int64_t lanes = f.isa.lanes;
   auto getPlace = [&](Val k, Val i) { return left + (i * chunk + k * lanes); };
   e.loop(0, depth, 1, [&](Val k) {
-    Leading row = getRhsRow(block, start + k);
     e.loopVectors(block.count, lanes, [&](Val i, Val mask) {
-      Val elements = f.run(
-          op.getLhs(), {row[0], row[1], Lanes::from(block.first + i, lanes)},
-          lanes, mask)[0];
-      getPlace(k, i).store(mask ? select(mask, elements, 0) : elements);
+      getPlace(k, i).store(loadWords(f, start + k, [&](Val step) {
+        Leading row = getRhsRow(block, step);
+        row.push_back(Lanes::from(block.first + i, lanes));
+        Val loaded = f.run(op.getLhs(), row, lanes, mask)[0];
+        return mask ? select(mask, loaded, 0) : loaded;
+      }));
     });
   });
   e.loop(depth, divideUp(depth, depthUnroll) * depthUnroll, 1, [&](Val k) {
@@ -84,6 +85,7 @@ void Outer::copyBlock(Function &f, const Block &block, Val start, Val depth) {
   });
 }
 
-std::unique_ptr<Kernel> cpu::createKernel(kernel::OuterOp op) {
-  return std::make_unique<Outer>(op);
+std::unique_ptr<Kernel> cpu::createKernel(kernel::OuterOp op, const Isa &isa,
+                                          bool inBf16) {
+  return std::make_unique<Outer>(op, isa, inBf16);
 }

@@ -7,6 +7,8 @@
 //     for each panel:             prefetch the next one                     L2
 //       for each tile of rows:    sum in registers; at the end, the epilogue
 //
+// If the depth is one chunk, the copy also serves the thread's next range.
+//
 // Where the panels are not packed already, each tile also copies the part of
 // the next one that it has just prefetched. Every sum runs in order of depth,
 // whatever the ranges, so results do not depend on the number of threads.
@@ -26,7 +28,7 @@ public:
   Val run(Function &f, Val begin, Val end) final;
 
 protected:
-  static constexpr int64_t blockRows = 128, floatsPerLine = 16;
+  static constexpr int64_t floatsPerLine = 16;
   using Leading = SmallVector<Lanes>;
 
   struct Block {
@@ -54,7 +56,12 @@ protected:
   virtual Leading getRhsRow(const Block &block, Val k) = 0;
   virtual Leading getResultRow(const Block &block, Val row) = 0;
 
+  /// The words of step `k`, from what `load` gives for each element of it.
+  Val loadWords(Function &f, Val k, function_ref<Val(Val)> load) const;
+
   std::unique_ptr<MicroKernel> micro;
+  /// Whole tiles.
+  int64_t blockRows;
   /// The depth at a time. From here on, depths are in words.
   int64_t chunk;
   /// The matrix of a stack that the block at hand takes. Null without a stack.
@@ -68,28 +75,30 @@ private:
   };
 
   Val countPanels(Function &f) {
-    return divideUp(f.get(operands.columns), f.isa.getPanelWidth());
+    return divideUp(f.get(operands.columns), micro->width);
   }
   Panel getPanel(Function &f, Val number, Val start, Val turn);
   void copyRows(Function &f, const Block &block, const Panel &panel, Val k);
   void copyColumns(Function &f, const Block &block, const Panel &panel, Val k);
   void copyPanel(Function &f, const Block &block, const Panel &panel, Val begin,
                  Val end);
-  void prefetch(Function &f, const Block &block, const Panel &panel, Val line);
+  Val findShare(const Block &block, const Panel &panel, Val tile) const;
+  void prefetch(Function &f, const Block &block, const Panel &panel,
+                Val element);
   void prefetchEpilogue(Function &f, const Block &block, Val first, Val panel);
   void finish(Function &f, const Block &block, Val first, Val panel,
-              const Tile &sums);
-  Tile multiply(Function &f, Tile sums, Val row, const Panel &panel,
-                Fetch fetch);
+              Memory sums);
+  void multiply(Function &f, const Block &block, const Panel &panel,
+                const Panel &next, Val tile, int64_t rows, Memory sums);
   void runTiles(Function &f, const Block &block, const Panel &panel,
                 const Panel &next, Memory saved);
-  void streamPanel(Function &f, const Block &block, const Panel &panel);
-  void runPanels(Function &f, const Block &block, Val firstPanel, Val endPanel);
+  void runPanels(Function &f, const Block &block, Val isCopied, Val firstPanel,
+                 Val endPanel);
 
   Operands operands;
   bool isChunked;
   Val elements, total;
-  Memory copies, partial, finished;
+  Memory zeros, copies, partial;
 };
 
 } // namespace mod::codegen::cpu

@@ -2,6 +2,8 @@
 
 #include "Cpu.h"
 
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
 using namespace mod;
 using namespace mod::codegen;
 using namespace mod::codegen::cpu;
@@ -32,11 +34,16 @@ void Tile::addProduct(Memory column, int64_t stride, Memory row) {
   Vals right;
   for (int64_t i = 0; i < shape.vectors; ++i)
     right.push_back((row + i * lanes).load(lanes));
+  addProduct(column, stride, right, multiplyAdd);
+}
+
+void Tile::addProduct(Memory column, int64_t stride, ArrayRef<Val> row,
+                      function_ref<Val(Val, Val, Val)> step) {
   Val *sum = values.begin();
   for (int64_t r = 0; r < shape.rows; ++r) {
-    Val left = (column + r * stride).load().broadcast(lanes);
-    for (Val vector : right) {
-      *sum = multiplyAdd(left, vector, *sum);
+    Val left = (column + r * stride).load().broadcast(row[0].getLanes());
+    for (Val vector : row) {
+      *sum = step(left, vector, *sum);
       ++sum;
     }
   }
@@ -61,6 +68,15 @@ void Tile::transpose() {
       values.append({pickLanes(old[i], old[i + lanes / 2], low),
                      pickLanes(old[i], old[i + lanes / 2], high)});
   }
+}
+
+Val cpu::reinterpret(Val vector, mlir::Type element) {
+  int64_t bits =
+      vector.getLanes() * vector.getElement().getIntOrFloatBitWidth();
+  auto type =
+      mlir::VectorType::get(bits / element.getIntOrFloatBitWidth(), element);
+  return {vector.builder, vector.builder->createOrFold<mlir::vector::BitCastOp>(
+                              type, vector.value)};
 }
 
 void cpu::transpose(Function &f, Memory from, int64_t rows, int64_t columns,

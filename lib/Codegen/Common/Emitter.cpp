@@ -182,7 +182,8 @@ Memory Memory::operator+(const Term &offset) const {
   Val elements = offset.val
                      ? offset.val
                      : kernel::makeInteger(*pointer.builder, offset.integer);
-  return {offsetPointer(*this, elements), element, isConstant};
+  return {offsetPointer(*this, elements), element, isConstant, /*alignment=*/1,
+          isVolatile};
 }
 
 Val Memory::load(int64_t lanes, Val mask) const {
@@ -194,6 +195,7 @@ Val Memory::load(int64_t lanes, Val mask) const {
             LLVM::MaskedLoadOp::create(b, type, pointer, mask.broadcast(lanes),
                                        zeros.value, getAlignment(*this))};
   auto op = LLVM::LoadOp::create(b, type, pointer, getAlignment(*this));
+  op.setVolatile_(isVolatile);
   op.setInvariant(isConstant);
   return {&b, op};
 }

@@ -66,6 +66,8 @@ struct Memory {
   bool isConstant = false;
   /// Bytes that are known to divide the address. Adding an offset forgets it.
   int64_t alignment = 1;
+  /// Each load happens, and where it is written.
+  bool isVolatile = false;
 
   Memory operator+(const Term &offset) const;
   Memory as(mlir::Type other) const { return {pointer, other, isConstant}; }
@@ -81,6 +83,10 @@ struct Memory {
   Val gather(Val offsets, Val mask) const;
   void scatter(Val value, Val offsets, Val mask) const;
 };
+
+inline Memory select(Val condition, Memory a, Memory b) {
+  return {select(condition, a.pointer, b.pointer), a.element};
+}
 
 } // namespace mod::codegen
 

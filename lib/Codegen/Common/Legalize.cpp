@@ -1,5 +1,6 @@
 //===- Legalize.cpp - What a target has its own way to do -----------------===//
 
+#include "../CPU/Math.h"
 #include "../NVPTX/Math.h"
 #include "Conversion.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -81,6 +82,8 @@ struct Legalize final
       code->walk(branchOnUniformMask);
       gpu::expandMath(code);
       code->walk(allowContraction);
+    } else {
+      cpu::expandMath(code);
     }
     require(succeeded(approximateMath(code)),
             "cannot expand the kernels' functions");

@@ -38,8 +38,8 @@ Machine codegen::createBaselineMachine() { return createX86Machine("x86-64"); }
 
 Machine codegen::createMachine(Architecture architecture) {
   if (architecture < Architecture::Sm80)
-    return createX86Machine(architecture == Architecture::Avx2 ? "x86-64-v3"
-                                                               : "x86-64-v4");
+    return createX86Machine(
+        "x86-64-v3"); // Each function says what more it has.
   LLVMInitializeNVPTXTargetInfo();
   LLVMInitializeNVPTXTarget();
   LLVMInitializeNVPTXTargetMC();
@@ -102,16 +102,4 @@ std::string codegen::generateCode(llvm::Module &module,
           "LLVM cannot generate code for ", machine.getTargetTriple().str());
   passes.run(module);
   return std::string(code);
-}
-
-/// Only the kernels that use an extension have it, so that an f32 library runs
-/// without.
-std::vector<std::string> codegen::getExtensions(const llvm::Module &code) {
-  std::set<std::string> names;
-  for (const llvm::Function &function : code)
-    if (StringRef feature =
-            function.getFnAttribute("target-features").getValueAsString();
-        feature.consume_front("+"))
-      names.insert(feature.str());
-  return {names.begin(), names.end()};
 }

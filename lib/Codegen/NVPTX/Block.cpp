@@ -3,6 +3,7 @@
 #include "Block.h"
 
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Interfaces/LoopLikeInterface.h"
 #include "mod/Runtime/Program.h"
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -20,9 +21,12 @@ Vals gpu::keepRolled(Vals results) {
   auto never = b.getAttr<LLVM::LoopUnrollAttr>(
       /*disable=*/b.getBoolAttr(true), nullptr, nullptr, nullptr, nullptr,
       nullptr, nullptr);
-  loop->setAttr("loop_annotation", LLVM::LoopAnnotationAttr::get(
-                                       b.getContext(), {}, {}, {}, never, {},
-                                       {}, {}, {}, {}, {}, {}, {}, {}, {}, {}));
+  auto annotation =
+      LLVM::LoopAnnotationAttr::get(b.getContext(), {}, {}, {}, never, {}, {},
+                                    {}, {}, {}, {}, {}, {}, {}, {}, {});
+  loop->walk([&](mlir::LoopLikeOpInterface each) {
+    each->setAttr("loop_annotation", annotation);
+  });
   return results;
 }
 

@@ -158,7 +158,7 @@ Val widen(Val position);
 Val narrow(Val position);
 /// Rounds floats to nearest.
 Val roundTo(Val floats, mlir::Type element);
-/// Forbids ptxas to unroll the loop that gave these results, and returns them.
+/// Forbids ptxas to unroll the loop that gave these results, and any inside it.
 Vals keepRolled(Vals results);
 
 } // namespace mod::codegen::gpu

@@ -54,6 +54,9 @@ static Vals beginEntry(Emitter &e, StringRef name, FuncOp source,
   // Otherwise ptxas spills registers to make room for more blocks.
   entry->setAttr(NVVMDialect::getMinctasmAttrName(),
                  e.getI32IntegerAttr(int32_t(variant.together)));
+  // The emulator has no brx.idx.
+  entry.setPassthroughAttr(
+      e.getArrayAttr(e.getStrArrayAttr({"no-jump-tables", "true"})));
   e.setInsertionPointToEnd(entry.addEntryBlock(e));
   return llvm::map_to_vector(entry.getArguments(),
                              [&](mlir::Value value) { return e.wrap(value); });

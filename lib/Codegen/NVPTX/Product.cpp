@@ -19,6 +19,11 @@ ArrayRef<Tiling> gpu::getTilings(bool isNarrow) {
   return isNarrow ? narrowTilings : squareTilings;
 }
 
+/// Whether the three products of f32 leave no register to spare.
+static bool isCrowded(Precision precision, Tiling tiling) {
+  return precision == Precision::F32 && tiling.rows > 64;
+}
+
 Dim ProductSizes::countTiles(int64_t tileRows, int64_t tileColumns) const {
   return matrices * ceilDiv(rows, tileRows) * ceilDiv(columns, tileColumns);
 }
@@ -58,6 +63,9 @@ gpu::getTiledVariants(TargetAttr target, const ProductSizes &sizes,
                       const std::function<void(Block &, Tiling)> &emit) {
   SmallVector<Variant> variants;
   for (Tiling tiling : tilings) {
+    // With so few steps, ptxas loads even further ahead, and spills.
+    if (isCrowded(target.getPrecision(), tiling) && sizes.depth.isAtMost(32))
+      continue;
     variants.push_back({sizes.countTiles(tiling.rows, tiling.columns),
                         warps * warpSize,
                         [=](Block &b) { emit(b, tiling); },
@@ -103,10 +111,8 @@ Product::Product(Block &b, Tiling tiling, Transposed transposed)
 
 void Product::multiply(Tile &sums, Val stage) {
   int64_t stride = deep * getMmaDepth(b);
-  // Unrolled, the three products of f32 make ptxas load too far ahead, and
-  // spill.
-  int64_t unrolled =
-      b.precision == Precision::F32 && tiling.rows > 64 ? stride : step;
+  // Unrolled, ptxas would load too far ahead, and spill.
+  int64_t unrolled = isCrowded(b.precision, tiling) ? stride : step;
   auto multiplyFrom = [&](Val first, const Vals &old) {
     SharedTile a = transposed == Left
                        ? left.getStage(stage).from(first, warpRow)

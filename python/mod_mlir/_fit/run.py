@@ -20,7 +20,7 @@ from .probe import Probe
 from .ranking import Queries, Ranking, flatten
 from .result import FitResult
 from .review import Build, Reviewer, time_builds
-from .rounds import LEAST_STEPS, State, Trainer
+from .rounds import State, Trainer
 from .student import Student
 from .survey import Surveyor
 from .teacher import QUICK_PRECISION, call
@@ -258,7 +258,7 @@ class Run(Job):
         if options.speed_up and gain < options.speed_up * (1 - _SPEED_SLACK):
             warnings.append(f"on held-back data the model gains {gain:.2f}x, which is under the budget")
         if self._trainer.has_overrun:
-            warnings.append(f"the fit took longer than --minutes, to train for at least {LEAST_STEPS} steps")
+            warnings.append("the fit took longer than --minutes, which left too little time to train")
         result = FitResult(
             flops,
             marks.score.loss,

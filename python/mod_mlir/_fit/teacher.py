@@ -212,6 +212,6 @@ class Teacher:
     def build(self, passes: Sequence[str], name: str, precision: str | None = None, *flags: str) -> Path:
         """Replaces the last library of that name, which stays mapped for as long as it is used."""
         library, pipeline = self.folder / f"{name}.so", ",".join(["mod-drop-cache", *passes])
-        flags += (f"--target={self._target}", *([f"--precision={precision}"] if precision else []))
+        flags += (f"--target={self._target}", "--cpu=native", *([f"--precision={precision}"] if precision else []))
         run_tool("mod-compile", "model.mlir", f"--passes={pipeline}", *flags, "-o", library, cwd=self.folder)
         return library

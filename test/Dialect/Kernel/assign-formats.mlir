@@ -9,7 +9,7 @@
 // INT8:   kernel.pack <"floats" {{.*}} as <rows = 64, columns = 48, interleave = 4, bits = 8> : memref<?xi8>
 // CODES:  kernel.pack <"codes" {{.*}} as [[FORMAT:<rows = 32, columns = 48, interleave = 4, bits = 4>]] : memref<?xi8>
 // CODES:  kernel.matmul {{.*}} as [[FORMAT]]
-// BF16-COUNT-2: kernel.pack {{.*}} as <rows = 8, columns = 24, interleave = 2> : memref<?xbf16>
+// BF16-COUNT-2: kernel.pack {{.*}} as <rows = 8, columns = 48, interleave = 2> : memref<?xbf16>
 
 // On a GPU, what only a product reads is stored in the products' type too.
 // SM80-DAG: kernel.alloc <150> : memref<?xf16>

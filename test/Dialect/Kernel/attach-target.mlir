@@ -1,5 +1,7 @@
 // DEFINE: %{check} = 2>&1 | FileCheck %s
 // RUN: mod-opt %s --kernel-attach-target=cpu=avx2 %{check} -DTEXT='#kernel.target<avx2, precision = stored>'
+// RUN: mod-opt %s --kernel-attach-target %{check} -DTEXT='#kernel.target<avx2, precision = stored, portable = true>'
+// RUN: mod-opt %s --kernel-attach-target=cpu=alderlake %{check} -DTEXT='<avx2, precision = stored, tune = "alderlake", vnni = true>'
 // RUN: mod-opt %s --kernel-attach-target="cpu=znver4 precision=int8" %{check} \
 // RUN:   -DTEXT='#kernel.target<avx512, precision = int8, tune = "znver4", vnni = true, bf16 = true>'
 // RUN: mod-opt %s --kernel-attach-target="target=sm_80 precision=tf32" %{check} -DTEXT='#kernel.target<sm_80, precision = tf32>'

@@ -5,8 +5,8 @@ module attributes {kernel.target = #kernel.target<sm_80, precision = int8>} {}
 
 // -----
 
-// expected-error @+1 {{expected extensions only of avx512, got them of avx2}}
-module attributes {kernel.target = #kernel.target<avx2, precision = f32, vnni = true>} {}
+// expected-error @+1 {{expected vnni only on a CPU, bf16 only with avx512, and portable only with avx2}}
+module attributes {kernel.target = #kernel.target<avx2, precision = f32, bf16 = true>} {}
 
 // -----
 
@@ -30,7 +30,7 @@ module attributes {kernel.label} {}
 
 // -----
 
-// expected-error @+1 {{expected 'kernel.variants' to be one #kernel.cpu or some #kernel.gpu}}
+// expected-error @+1 {{expected 'kernel.variants' to be some #kernel.cpu or some #kernel.gpu}}
 module attributes {kernel.variants = []} {}
 
 // -----
@@ -41,7 +41,7 @@ module attributes {kernel.grid} {}
 // -----
 
 // expected-error @+1 {{expected one size, got #nn.dims<1, 2>}}
-module attributes {kernel.variants = [#kernel.cpu<serial_items = <1, 2>, grain = <1>, scratch_bytes = <0>>]} {}
+module attributes {kernel.variants = [#kernel.cpu<needs = "avx2", serial_items = <1, 2>, grain = <1>, scratch_bytes = <0>>]} {}
 
 // -----
 

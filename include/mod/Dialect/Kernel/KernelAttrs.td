@@ -71,10 +71,12 @@ def Kernel_TargetAttr : Kernel_Attr<"Target", "target"> {
     `precision` is that of the matrix products. Under `stored`, the CPU's
     default, quantised weights keep their codes and other products are f32.
     `tune` is LLVM's name for a processor, and `vnni` and `bf16` say that it has
-    those extensions of AVX-512.
+    those extensions. A `portable` target needs only AVX2, and its kernels have
+    variants for whatever else they can use.
 
     ```mlir
     #kernel.target<sm_90a, precision = bf16>
+    #kernel.target<avx2, precision = stored, portable = true>
     #kernel.target<avx512, precision = int8, tune = "znver4", vnni = true, bf16 = true>
     ```
   }];
@@ -82,9 +84,10 @@ def Kernel_TargetAttr : Kernel_Attr<"Target", "target"> {
                         EnumParameter<Kernel_Precision>:$precision,
                         StringRefParameter<"", "\"generic\"">:$tune,
                         DefaultValuedParameter<"bool", "false">:$vnni,
-                        DefaultValuedParameter<"bool", "false">:$bf16);
+                        DefaultValuedParameter<"bool", "false">:$bf16,
+                        DefaultValuedParameter<"bool", "false">:$portable);
   let assemblyFormat =
-      "`<` $architecture `,` struct($precision, $tune, $vnni, $bf16) `>`";
+      "`<` $architecture `,` struct($precision, $tune, $vnni, $bf16, $portable) `>`";
   let extraClassDeclaration = [{
     bool isGpu() const { return getArchitecture() >= Architecture::Sm80; }
     /// Whether it multiplies by wgmma, which can transpose only halves.
@@ -166,13 +169,16 @@ def Kernel_FormatAttr : Kernel_Attr<"Format", "format"> {
 //===----------------------------------------------------------------------===//
 
 def Kernel_CpuVariantAttr : Kernel_Attr<"CpuVariant", "cpu"> {
-  let summary = "How threads share a kernel's work items";
+  let summary = "One variant of a kernel for the CPU";
   let description = [{
-    The kernel `@k` is the functions `@k_count` and `@k` in `@kernels`. One
+    A library takes the first variant whose `needs` the processor has. That of the
+    kernel `@k` is the functions `@k_count` and `@k` in `@kernels`; the others'
+    begin with `@k_v<i>`. One
     thread does up to `serial_items` alone, and a range holds at least `grain`.
     Each thread has `scratch_bytes` of its own.
   }];
-  let parameters = (ins "::mod::nn::DimsAttr":$serial_items,
+  let parameters = (ins StringRefParameter<>:$needs,
+                        "::mod::nn::DimsAttr":$serial_items,
                         "::mod::nn::DimsAttr":$grain,
                         "::mod::nn::DimsAttr":$scratch_bytes);
 }

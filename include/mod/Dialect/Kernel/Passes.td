@@ -20,7 +20,7 @@ def AttachTargetPass : Kernel_Pass<"kernel-attach-target"> {
   let options = [
     Option<"target", "target", "std::string", "", "cpu, the default, or sm_80 or sm_90a">,
     Option<"cpu", "cpu", "std::string", "",
-           "native, the default, or avx2, avx512 or a processor such as znver4">,
+           "any, the default, or native, avx2, avx512 or a processor such as znver4">,
     Option<"precision", "precision", "std::string", "",
            "f32, tf32, bf16, f16 or int8; by default the model's own">];
 }
@@ -58,6 +58,14 @@ def SeparateOutliersPass : Kernel_Pass<"kernel-separate-outliers"> {
     Where the target rounds activations to int8, the features that a norm's
     scale blows up are multiplied apart, in f32.
     See `test/Dialect/Kernel/separate-outliers.mlir`.
+  }];
+}
+
+def QuantizeTablesPass : Kernel_Pass<"kernel-quantize-tables"> {
+  let summary = "Stores the tokens' embeddings in bytes, under int8";
+  let description = [{
+    Each row has a scale of its own. Other tables, such as RoPE's, stay as they are.
+    See `test/Dialect/Kernel/quantize-tables.mlir`.
   }];
 }
 

@@ -61,17 +61,16 @@ private:
 static int64_t chooseSpanSize(AttentionBackwardOp op) {
   constexpr int64_t spareBytes = 12 << 10;
   // A producer that copies the ends of sequences takes more registers.
-  int64_t mostFloats =
-      findFixedLimit(op.getLimit(), 0) && findFixedLimit(op.getLimit(), 1)
-          ? 192
-          : 176;
+  bool isFixed =
+      findFixedLimit(op.getLimit(), 0) && findFixedLimit(op.getLimit(), 1);
+  int64_t mostFloats = isFixed ? 192 : 176;
   int64_t both = getBothWidths(op);
   int64_t sums = (both <= widestHead ? both
                                      : std::max(padHead(op.getKeyWidth()),
                                                 padHead(op.getValueWidth()))) /
                  2;
   int64_t tiles = 2 + bool(kernel::ScoreCap(op)) + !op.getDropout().empty();
-  int64_t size = 128;
+  int64_t size = isFixed ? 128 : 64;
   while (size > mmaRows && (sums + tiles * size / 2 > mostFloats ||
                             (owned + Spans::stages * size) * both * 2 >
                                 allSharedBytes - spareBytes))

@@ -63,6 +63,14 @@ static Val getErf(Val x) {
          (-square).apply<math::ExpOp>();
 }
 
+/// Its erf need only be accurate beside 1.
+static Val getGelu(Val x) {
+  Val erf = getErf(x * (1 / std::numbers::sqrt2));
+  if (auto op = erf.value.getDefiningOp<math::ErfOp>())
+    op.setFastmath(arith::FastMathFlags::afn);
+  return (erf * 0.5 + 0.5) * x;
+}
+
 /// Truncating division, which traps on nothing.
 static Val divideIntegers(Val a, Val b) {
   Val isSpecial = equal(b, 0) | equal(b, -1);
@@ -146,7 +154,7 @@ Val kernel::applyFunction(nn::MapOp op, ArrayRef<Val> operands) {
   case Fn::Silu:     return gate(a, a);
   case Fn::Relu:     return select(a < 0, 0, a);
   case Fn::GeluTanh: return gate(a, (a * a * (0.044715 * twiceTanhScale) + twiceTanhScale) * a);
-  case Fn::Gelu:     return (getErf(a * (1 / std::numbers::sqrt2)) * 0.5 + 0.5) * a;
+  case Fn::Gelu:     return getGelu(a);
   case Fn::StopGradient:
   case Fn::Dropout:  return a;
   case Fn::DropoutFactor: return getDropoutFactor(a, b, operands[2]);

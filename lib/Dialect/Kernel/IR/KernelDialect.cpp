@@ -78,9 +78,8 @@ KernelDialect::verifyOperationAttribute(Operation *op,
     return expect(isa<StringAttr>(value), op, attribute, "a string");
   if (name == variantsAttr)
     return expect(isListOf<GpuVariantAttr>(value) ||
-                      (isListOf<CpuVariantAttr>(value) &&
-                       cast<ArrayAttr>(value).size() == 1),
-                  op, attribute, "one #kernel.cpu or some #kernel.gpu");
+                      isListOf<CpuVariantAttr>(value),
+                  op, attribute, "some #kernel.cpu or some #kernel.gpu");
   return op->emitError("unknown attribute ") << attribute.getName();
 }
 
@@ -126,7 +125,7 @@ TargetAttr kernel::getTarget(ModuleOp module) {
 
 LogicalResult TargetAttr::verify(EmitError emitError, Architecture architecture,
                                  Precision precision, StringRef, bool vnni,
-                                 bool bf16) {
+                                 bool bf16, bool portable) {
   bool isMissing =
       architecture >= Architecture::Sm80
           ? precision == Precision::Int8 || precision == Precision::Stored
@@ -134,9 +133,11 @@ LogicalResult TargetAttr::verify(EmitError emitError, Architecture architecture,
   if (isMissing)
     return emitError() << stringifyEnum(architecture) << " has no precision "
                        << stringifyEnum(precision);
-  if ((vnni || bf16) && architecture != Architecture::Avx512)
-    return emitError() << "expected extensions only of avx512, got them of "
-                       << stringifyEnum(architecture);
+  if ((vnni && architecture >= Architecture::Sm80) ||
+      (bf16 && architecture != Architecture::Avx512) ||
+      (portable && architecture != Architecture::Avx2))
+    return emitError() << "expected vnni only on a CPU, bf16 only with avx512, "
+                          "and portable only with avx2";
   return success();
 }
 
@@ -158,9 +159,9 @@ FormatAttr TargetAttr::getFloatFormat() const {
     return FormatAttr::get(getContext(), rows, columns, /*interleave=*/1,
                            /*bits=*/0, /*swizzled=*/hasWgmma());
   };
-  // One turn of the inner loop, on three vectors.
+  // One turn of the inner loop, on three lines. All processors share it.
   if (!isGpu())
-    return get(4, getArchitecture() == Architecture::Avx512 ? 48 : 24);
+    return get(4, 48);
   // Every tile divides a panel. For wgmma, it is one strip of shared memory.
   return get(64, hasWgmma() ? 64 : 128);
 }
@@ -206,7 +207,7 @@ LogicalResult FormatAttr::verify(EmitError emitError, int64_t rows,
 // Launches
 //===----------------------------------------------------------------------===//
 
-LogicalResult CpuVariantAttr::verify(EmitError emitError,
+LogicalResult CpuVariantAttr::verify(EmitError emitError, StringRef,
                                      nn::DimsAttr serialItems,
                                      nn::DimsAttr grain,
                                      nn::DimsAttr scratchBytes) {

@@ -40,29 +40,37 @@ static TargetAttr getCpuTarget(mlir::MLIRContext *context, StringRef cpu,
   require(
       precision != Precision::TF32 && precision != Precision::F16,
       "option '--precision': the CPU computes products in f32, bf16 or int8");
-  SmallVector<StringRef> features;
-  llvm::StringMap<bool> host = llvm::sys::getHostCPUFeatures();
+  if (cpu.empty() || cpu == "any")
+    return TargetAttr::get(context, Architecture::Avx2, precision, "generic",
+                           /*vnni=*/false, /*bf16=*/false, /*portable=*/true);
+  llvm::StringMap<bool> features;
   if (cpu == "avx2" || cpu == "avx512") {
-    features = {"avx2", cpu == "avx512" ? "avx512vl" : ""};
+    features = {{"avx2", true}, {"avx512vl", cpu == "avx512"}};
     cpu = "generic";
-  } else if (cpu.empty() || cpu == "native") {
-    llvm::copy_if(host.keys(), std::back_inserter(features),
-                  [&](StringRef feature) { return host[feature]; });
+  } else if (cpu == "native") {
+    features = llvm::sys::getHostCPUFeatures();
     cpu = llvm::sys::getHostCPUName();
   } else {
     require(llvm::X86::parseArchX86(cpu, /*Only64Bit=*/true) !=
                 llvm::X86::CK_None,
-            "option '--cpu': expected native, avx2, avx512 or a processor such "
+            "option '--cpu': expected any, native, avx2, avx512 or a processor "
+            "such "
             "as znver4, got '",
             cpu, "'");
-    llvm::X86::getFeaturesForCPU(cpu, features);
+    SmallVector<StringRef> listed;
+    llvm::X86::getFeaturesForCPU(cpu, listed);
+    for (StringRef feature : listed) {
+      features[feature] = true;
+      llvm::X86::updateImpliedFeatures(feature, /*Enabled=*/true, features);
+    }
   }
-  auto has = [&](StringRef name) { return llvm::is_contained(features, name); };
+  auto has = [&](StringRef name) { return features.lookup(name); };
   require(has("avx2"), "option '--cpu': ", cpu, " lacks AVX2");
   bool isWide = has("avx512vl");
-  return TargetAttr::get(
-      context, isWide ? Architecture::Avx512 : Architecture::Avx2, precision,
-      cpu, isWide && has("avx512vnni"), isWide && has("avx512bf16"));
+  return TargetAttr::get(context,
+                         isWide ? Architecture::Avx512 : Architecture::Avx2,
+                         precision, cpu, has(isWide ? "avx512vnni" : "avxvnni"),
+                         isWide && has("avx512bf16"), /*portable=*/false);
 }
 
 namespace {
@@ -92,7 +100,7 @@ struct AttachTarget final : kernel::impl::AttachTargetPassBase<AttachTarget> {
             "option '--precision': int8 needs --target=cpu");
     return TargetAttr::get(&getContext(), *symbolizeArchitecture(target),
                            given ? *given : getOwnPrecision(module), "generic",
-                           /*vnni=*/false, /*bf16=*/false);
+                           /*vnni=*/false, /*bf16=*/false, /*portable=*/false);
   }
 
   void checkAgreement(TargetAttr known) {

@@ -47,6 +47,14 @@ static void recordRoles(ModuleOp module, FuncOp model) {
   module->setAttr(rolesAttr, roles.getDictionary(module.getContext()));
 }
 
+/// bf16 has the range of f32, and as many bits as a product of bytes keeps.
+static std::string getCacheType(TargetAttr target) {
+  return llvm::is_contained({Precision::BF16, Precision::Int8},
+                            target.getPrecision())
+             ? "bf16"
+             : toText(target.getOperandType());
+}
+
 namespace {
 /// Functions in no module. Only cross-attention has a source.
 struct Decoder {
@@ -72,7 +80,7 @@ struct BuildEntries final
   /// A copy of the model that decodes. It is null after a failure.
   Decoder buildDecoder(ModuleOp module, EntryKind kind) {
     DecodePassOptions options;
-    options.cacheType = toText(getTarget(module).getOperandType());
+    options.cacheType = getCacheType(getTarget(module));
     options.skipsUnwanted = kind == EntryKind::Prefill;
     ModuleOp copy = module.clone();
     module.push_back(copy);

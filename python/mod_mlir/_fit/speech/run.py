@@ -106,7 +106,7 @@ class SpeechRun:
     def _compile(self, *passes: str) -> Model:
         """Replaces the last library, which stays mapped for as long as it is used."""
         self._transform(*passes, "--emit-bytecode", "-o", "next.mlir")
-        run_tool("mod-compile", "next.mlir", "-o", "library.so", cwd=self._folder)
+        run_tool("mod-compile", "next.mlir", "--cpu=native", "-o", "library.so", cwd=self._folder)
         return Model(self._folder / "library.so", self._options.threads)
 
     def _store(self, blocks: int, router: Floats, down: Floats, up: Floats) -> str:
