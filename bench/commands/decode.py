@@ -23,7 +23,8 @@ from models.folders import open_folder
 from models.random_decoders import Decoder
 from models.shapes import SHAPES, Shape
 from runtimes import decoding
-from runtimes.decoding import WEIGHTS_PER_SCALE, InModMlir
+from runtimes.decoding import InModMlir
+from runtimes.quantizers import WEIGHTS_PER_SCALE, quantize_in_blocks
 from runtimes.sessions import open_in_onnxruntime, open_in_openvino
 
 DECODERS = {"gpt2": SHAPES["GPT-2"], "smollm2": SHAPES["SmolLM2"]}
@@ -39,20 +40,13 @@ Starter = Callable[[Any, int], Any]
 
 def quantize(dense: Path, form: str) -> Path:
     """By ONNX Runtime's tools. `form` is `dynamic`, or MatMulNBits's bits."""
-    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
     from onnxruntime.quantization import quantize_dynamic
 
-    if (path := dense.with_stem(f"{dense.stem}-{form}")).exists():
-        return path
-    if form == "dynamic":
-        options = {"DefaultTensorType": 1}
-        quantize_dynamic(dense, path, ["MatMul"], per_channel=True, extra_options=options)
-    else:
-        block = WEIGHTS_PER_SCALE if form == "4" else 64
-        config = nbits.DefaultWeightOnlyQuantConfig(block, is_symmetric=True, accuracy_level=4, bits=int(form))
-        quantizer = nbits.MatMulNBitsQuantizer(str(dense), algo_config=config)
-        quantizer.process()
-        quantizer.model.save_model_to_file(str(path))
+    path = dense.with_stem(f"{dense.stem}-{form}")
+    if form != "dynamic":
+        return quantize_in_blocks(dense, path, int(form))
+    if not path.exists():
+        quantize_dynamic(dense, path, ["MatMul"], per_channel=True, extra_options={"DefaultTensorType": 1})
     return path
 
 
@@ -84,7 +78,7 @@ def prepare_openvino(dense: Path, shape: Shape, precision: str, threads: int) ->
 
 
 def prepare(dense: Path, shape: Shape, precision: str, args: argparse.Namespace) -> dict[str, list[Starter]]:
-    own, flags = quantize(dense, "4") if precision == "4-bit" else dense, ["--precision=int8"] * (precision == "int8")
+    own, flags = quantize(dense, "4") if precision == "4-bit" else dense, ["--precision=int8"] * (precision != "f32")
     found: dict[str, list[Starter]] = {OURS: [partial(InModMlir, build(own, args.threads, *flags), shape)]}
     if ORT in args.peers:
         files = [quantize(dense, form) for form in ("dynamic", "8")] if precision == "int8" else [own]
@@ -135,7 +129,10 @@ def compare_peers(name: str, dense: Path, shape: Shape, args: argparse.Namespace
                         raise SystemExit(f"error: {runtime} is off by {error:.2g} on {name} in {precision}")
             totals = time_fastest_settings(settings, args.rounds, bandwidth := gauge_bandwidth(args.threads))
             times = {runtime: ms / args.steps for runtime, ms in totals.items()}
-            (ours, *theirs), (read, _) = times.values(), settings[OURS][0].count_bytes(weight_bytes)
+            (ours, *theirs), (read, _) = (
+                times.values(),
+                settings[OURS][0].count_bytes(weight_bytes, 4 if precision == "f32" else 2),
+            )
             cells = [
                 name,
                 precision,

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 import mod_mlir
 from models.shapes import HEAD_SIZE, Shape
 from models.torch_blocks import rotate
+from runtimes.quantizers import WEIGHTS_PER_SCALE
 from runtimes.sessions import compile_in_torch
 
 Array = NDArray[Any]
-WEIGHTS_PER_SCALE = 32
 
 
 def split_steps(ids: Array, prompt: int) -> list[tuple[Array, Array]]:
@@ -51,7 +51,7 @@ class InModMlir:
             outputs = self.model.append(sequences=None, last=1, **feed)
         return outputs["logits"]
 
-    def count_bytes(self, weight_bytes: float = 4) -> tuple[float, int]:
+    def count_bytes(self, weight_bytes: float = 4, key_bytes: int = 4) -> tuple[float, int]:
         """After a call: the weights and cache that a step must read on average, and the cache that tokens fill."""
         shape, steps = self.shape, len(self.steps)
         takers = np.ones((shape.layers, self.batch, self.prompt + steps), int)
@@ -60,8 +60,8 @@ class InModMlir:
                 takers[int(block), sequence] = np.isin(np.arange(takers.shape[2]), positions)
         weights = takers[..., self.prompt :].any(1).sum() / steps * shape.block_weights + shape.head_weights
         keys = (takers.cumsum(2) * takers)[..., self.prompt :].sum() / steps
-        read = float(weights * weight_bytes + keys * shape.cache_entry_bytes)
-        return read, int(takers.sum()) * shape.cache_entry_bytes
+        entry = shape.cache_entry_bytes * key_bytes // 4
+        return float(weights * weight_bytes + keys * entry), int(takers.sum()) * entry
 
 
 class InOnnxRuntime:

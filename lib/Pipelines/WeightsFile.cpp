@@ -55,7 +55,7 @@ static std::string packFloats(kernel::PackOp op, ArrayRef<Column> columns) {
 static std::string packCodes(kernel::PackOp op, ArrayRef<Column> columns) {
   kernel::FormatAttr format = op.getFormatAttr();
   kernel::CodedPanel layout{format.getRows(), format.getColumns(),
-                            format.getBits()};
+                            format.getBits(), format.getCentered()};
   int64_t depth = op.getDepth(), perByte = 8 / layout.bits;
   std::string panel(llvm::divideCeil(depth, layout.rows) * layout.getBytes(),
                     0);
@@ -72,7 +72,10 @@ static std::string packCodes(kernel::PackOp op, ArrayRef<Column> columns) {
       }
       storeFloat(DType::F32, group + layout.getScalesOffset() + 4 * n,
                  column.scale);
-      group[layout.getZerosOffset() + n] = char(column.zero);
+      require(!layout.isCentered || column.zero == 1 << (layout.bits - 1),
+              "expected centered codes, got a zero of ", int(column.zero));
+      if (!layout.isCentered)
+        group[layout.getZerosOffset() + n] = char(column.zero);
     }
   }
   return panel;

@@ -1,7 +1,8 @@
 //===- AttentionStep.cpp - One query's attention to a cache ---------------===//
 //
 // A work item is a span of one sequence's keys, for all heads. It reads those
-// in the order of memory, and then their values.
+// in the order of memory, and then their values, while it asks for the next
+// span.
 //
 //===----------------------------------------------------------------------===//
 
@@ -18,8 +19,6 @@ using namespace mod::codegen::cpu;
 namespace LLVM = mlir::LLVM;
 
 static constexpr int64_t spanSize = kernel::StepLayout::shortestSpan;
-/// How many rows of the cache to fetch ahead of the one that is read.
-static constexpr int64_t rowsAhead = 8;
 
 namespace {
 class AttentionStep final : public Kernel {
@@ -38,7 +37,8 @@ private:
   }
   static void forVectors(Function &f, Val count, int64_t width,
                          function_ref<void(Val, Lanes, int64_t)> body);
-  void prefetch(Function &f, bool isValue, Val k, Val group);
+  void prefetch(Function &f, bool isValue, Val position, Val group);
+  void prefetchSpan(Function &f);
   void multiplyKeys(Function &f);
   void applySoftmax(Function &f, Val head, Memory part);
   void addValues(Function &f, Memory parts);
@@ -63,19 +63,21 @@ void AttentionStep::forVectors(Function &f, Val count, int64_t width,
   });
 }
 
-/// Fetches what will be read so many rows after the key or the value `k`. The
-/// span's values follow its keys, and the next span's keys follow those.
-void AttentionStep::prefetch(Function &f, bool isValue, Val k, Val group) {
-  auto fetch = [&](bool wantsValue, Val position) {
-    for (const Memory &row : f.findAccesses(
-             wantsValue ? op.getValue() : op.getKey(),
-             {batch, minimum(position, keys - 1), group, f.e.integer(0)}))
-      f.prefetch(row, wantsValue ? valueWidth : keyWidth);
-  };
-  Val position = first + k + rowsAhead, isInSpan = k + rowsAhead < count;
-  f.e.when(isInSpan, [&] { fetch(isValue, position); });
-  f.e.when(invert(isInSpan),
-           [&] { fetch(!isValue, isValue ? position : position - count); });
+void AttentionStep::prefetch(Function &f, bool isValue, Val position,
+                             Val group) {
+  for (const Memory &row : f.findAccesses(
+           isValue ? op.getValue() : op.getKey(),
+           {batch, minimum(position, keys - 1), group, f.e.integer(0)}))
+    f.prefetch(row, isValue ? valueWidth : keyWidth);
+}
+
+/// For one that no span before it has asked for.
+void AttentionStep::prefetchSpan(Function &f) {
+  f.e.loop(first, first + count, 1, [&](Val position) {
+    for (bool isValue : {false, true})
+      f.e.loop(0, groups, 1,
+               [&](Val group) { prefetch(f, isValue, position, group); });
+  });
 }
 
 void AttentionStep::multiplyKeys(Function &f) {
@@ -83,7 +85,7 @@ void AttentionStep::multiplyKeys(Function &f) {
   int64_t lanes = std::gcd(keyWidth, f.isa.lanes), sharers = heads / groups;
   e.loop(0, count, 1, [&](Val k) {
     e.loop(0, groups, 1, [&](Val group) {
-      prefetch(f, /*isValue=*/false, k, group);
+      prefetch(f, /*isValue=*/false, first + k + spanSize, group);
       int64_t wide = getLanes(f, keyWidth);
       Vals key;
       for (int64_t i = 0; i < keyWidth; i += wide)
@@ -169,7 +171,7 @@ void AttentionStep::addValues(Function &f, Memory parts) {
   e.loop(0, count, together, [&](Val k) {
     e.loop(0, groups, 1, [&](Val group) {
       for (int64_t j = 0; j < together; ++j)
-        prefetch(f, /*isValue=*/true, k + j, group);
+        prefetch(f, /*isValue=*/true, first + k + (j + spanSize), group);
       e.loop(0, valueWidth, lanes, [&](Val i) { add(k, group, i); });
     });
   });
@@ -228,6 +230,8 @@ Val AttentionStep::run(Function &f, Val begin, Val end) {
         Vals limits = f.run(op.getLimit(), {batch});
         keys = limits[0];
         count = maximum(minimum(keys - first, spanSize), 0);
+        f.e.when(equal(item, begin) | equal(first, 0),
+                 [&] { prefetchSpan(f); });
         f.e.when(count > 0, [&] { attend(f, item % bound, limits[1]); });
         return {work[0] + count * (heads * (keyWidth + valueWidth))};
       })[0];

@@ -13,7 +13,9 @@ static constexpr int32_t leastSize = (127 - 100) << 23;
 
 Int8MicroKernel::Int8MicroKernel(const Isa &isa, kernel::FormatAttr packed)
     : MicroKernel(isa, packed),
-      layout{packed.getRows(), width, packed.getBits()} {
+      layout{packed.getRows(), width, packed.getBits(), packed.getCentered()},
+      holdsSums(isa.isWide() && isa.hasVnni && layout.rows <= 64) {
+  shape.rows /= holdsSums ? 2 : 1;
   perWord = 4;
   unit = layout.rows / perWord;
 }
@@ -46,7 +48,10 @@ void Int8MicroKernel::convert(Function &f, Memory floats, Val depth,
     sum = reduceLanes(nn::Reduction::Sum, sum) -
           int32_t(layout.rows * std::bit_cast<int32_t>(0x1.8p23F));
     (to + unit).store(size * (1.0 / 127));
-    (to + (unit + 1)).store(sum.convert<arith::SIToFPOp>(e.getF32Type()));
+    (to + (unit + 1))
+        .store(layout.isCentered
+                   ? sum * -(1 << (layout.bits - 1))
+                   : sum.convert<arith::SIToFPOp>(e.getF32Type()));
   });
 }
 
@@ -60,27 +65,57 @@ Vals Int8MicroKernel::loadStep(Function &f, Memory codes, int64_t step,
   return words;
 }
 
-/// The floats stay in memory, since the integers fill the registers.
-void Int8MicroKernel::addGroup(Function &f, const Tile &counts,
-                               TileRows factors, Memory group, Val column,
-                               Memory from, Memory to) const {
+Tile Int8MicroKernel::countGroup(Function &f, const TileProduct &product,
+                                 Val number, Val strip) const {
   Emitter &e = f.e;
-  from.isVolatile = true; // Or LLVM would carry them along, and spill them.
-  for (int64_t i = 0; i < counts.shape.vectors; ++i, column = column + lanes) {
+  int64_t stride = product.left.rowStride;
+  Memory left = product.left.start + number * (unit + 2);
+  Tile counts(getStrip(product.rows), {});
+  for (int64_t row = 0; row < product.rows; ++row) {
+    Memory own = left.as(e.getI32Type()) + (row * stride + unit + 1);
+    Val start = layout.isCentered ? own.load()
+                                  : kernel::makeConstant(e, e.getI32Type(), 0);
+    counts.values.append(counts.shape.vectors, start.broadcast(lanes));
+  }
+  Memory codes = product.panel + (number * (layout.getBytes() / 4) +
+                                  strip * (counts.shape.vectors * lanes));
+  Val turns =
+      (number * countStrips(product.rows) + strip) * (unit / depthUnroll);
+  counts.values =
+      e.loop(0, unit, depthUnroll, counts.values, [&](Val k, Vals old) {
+        Tile tile(counts.shape, std::move(old));
+        product.fetch(turns + k / depthUnroll);
+        addTurn(f, tile, {left + k, stride, 1},
+                codes + k * (width * layout.bits / 8));
+        return tile.values;
+      });
+  return counts;
+}
+
+/// Gives `add` the two factors of each vector of a group's product.
+void Int8MicroKernel::scaleGroup(
+    Function &f, const TileProduct &product, Val number, Val strip,
+    function_ref<void(int64_t, int64_t, Val, Val)> add) const {
+  Emitter &e = f.e;
+  Tile counts = countGroup(f, product, number, strip);
+  Memory group = product.panel + number * (layout.getBytes() / 4);
+  Memory factors = product.left.start + (number * (unit + 2) + unit);
+  for (int64_t i = 0; i < counts.shape.vectors; ++i) {
+    Val column = (strip * counts.shape.vectors + i) * lanes;
     Val scales = (group + (column + layout.getScalesOffset() / 4)).load(lanes);
-    Val zeros = (group.as(e.getI8Type()) + (column + layout.getZerosOffset()))
-                    .load(lanes)
-                    .convert<arith::ExtUIOp>(e.getI32Type())
-                    .convert<arith::SIToFPOp>(e.getF32Type());
-    for (int64_t row = 0; row < counts.shape.rows; ++row) {
-      Memory own = factors.start + row * factors.rowStride;
-      Val place = column + row * width;
-      Val count = counts.values[row * counts.shape.vectors + i];
-      Val exact = multiplyAdd(-zeros, (own + 1).load(),
-                              count.convert<arith::SIToFPOp>(e.getF32Type()));
-      (to + place)
-          .store(multiplyAdd(exact * own.load(), scales,
-                             (from + place).load(lanes)));
+    Val zeros;
+    if (!layout.isCentered)
+      zeros = (group.as(e.getI8Type()) + (column + layout.getZerosOffset()))
+                  .load(lanes)
+                  .convert<arith::ExtUIOp>(e.getI32Type())
+                  .convert<arith::SIToFPOp>(e.getF32Type());
+    for (int64_t row = 0; row < product.rows; ++row) {
+      Memory own = factors + row * product.left.rowStride;
+      Val exact = counts.values[row * counts.shape.vectors + i]
+                      .convert<arith::SIToFPOp>(e.getF32Type());
+      if (zeros)
+        exact = multiplyAdd(-zeros, (own + 1).load(), exact);
+      add(row, i, exact * own.load(), scales);
     }
   }
 }
@@ -88,24 +123,30 @@ void Int8MicroKernel::addGroup(Function &f, const Tile &counts,
 void Int8MicroKernel::multiply(Function &f, const TileProduct &product) const {
   Emitter &e = f.e;
   TileShape strip = getStrip(product.rows);
-  int64_t strips = countStrips(product.rows), stride = product.left.rowStride;
-  Vals zeros(strip.rows * strip.vectors,
-             kernel::makeConstant(e, e.getI32Type(), 0).broadcast(lanes));
-  e.loop(0, product.depth / unit, 1, [&](Val number) {
-    Memory group = product.panel + number * (layout.getBytes() / 4);
-    Memory left = product.left.start + number * (unit + 2);
-    e.loop(0, strips, 1, [&](Val part) {
-      Val column = part * (strip.vectors * lanes);
-      Val turns = (number * strips + part) * (unit / depthUnroll);
-      Vals counts = e.loop(0, unit, depthUnroll, zeros, [&](Val k, Vals old) {
-        Tile tile(strip, std::move(old));
-        product.fetch(turns + k / depthUnroll);
-        addTurn(f, tile, {left + k, stride, 1},
-                group + (k * (width * layout.bits / 8) + column));
-        return tile.values;
-      });
-      addGroup(f, {strip, counts}, {left + unit, stride, 1}, group, column,
-               select(number > 0, product.to, product.from), product.to);
+  Val groups = product.depth / unit;
+  if (holdsSums) {
+    Tile sums = Tile::load(f, strip, product.from, width);
+    sums.values = e.loop(0, groups, 1, sums.values, [&](Val number, Vals own) {
+      scaleGroup(f, product, number, e.integer(0),
+                 [&](int64_t row, int64_t i, Val a, Val b) {
+                   Val &sum = own[row * strip.vectors + i];
+                   sum = multiplyAdd(a, b, sum);
+                 });
+      return own;
+    });
+    return sums.store(product.to, width);
+  }
+  e.loop(0, groups, 1, [&](Val number) {
+    Memory from = select(number > 0, product.to, product.from);
+    from.isVolatile =
+        true; // Or LLVM would carry the sums along, and spill them.
+    e.loop(0, countStrips(product.rows), 1, [&](Val part) {
+      scaleGroup(f, product, number, part,
+                 [&](int64_t row, int64_t i, Val a, Val b) {
+                   Val place = (part * strip.vectors + i) * lanes + row * width;
+                   (product.to + place)
+                       .store(multiplyAdd(a, b, (from + place).load(lanes)));
+                 });
     });
   });
 }

@@ -2,7 +2,8 @@
 //
 // Weights are unsigned, and activations signed. Each group of a row has a scale
 // of its own, and a sum for the weights' zero to multiply. Those two follow the
-// group's words. An instruction set brings only `addTurn`, and a file for it.
+// group's words. Where all weights have one zero, that product starts the
+// counts. An instruction set brings only `addTurn`, and a file for it.
 //
 //===----------------------------------------------------------------------===//
 
@@ -38,10 +39,16 @@ protected:
   Vals loadStep(Function &f, Memory codes, int64_t step, int64_t vectors) const;
 
   kernel::CodedPanel layout;
+  /// Whether the sums stay in registers beside the counts, in half as many
+  /// rows. Storing them after each of many small groups would take longer.
+  bool holdsSums;
 
 private:
-  void addGroup(Function &f, const Tile &counts, TileRows factors, Memory group,
-                Val column, Memory from, Memory to) const;
+  Tile countGroup(Function &f, const TileProduct &product, Val number,
+                  Val strip) const;
+  void scaleGroup(
+      Function &f, const TileProduct &product, Val number, Val strip,
+      function_ref<void(int64_t row, int64_t vector, Val, Val)> add) const;
 };
 
 std::unique_ptr<MicroKernel> createInt8Vnni(const Isa &isa,

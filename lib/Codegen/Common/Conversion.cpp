@@ -28,7 +28,7 @@ static bool isOutlinedKernel(func::FuncOp function) {
 }
 
 static bool isGpuCodeFormat(FormatAttr format) {
-  return format && format.getColumns() == 32 &&
+  return format && format.getColumns() == 32 && !format.getCentered() &&
          format.getRows() * format.getBits() >= 128 &&
          llvm::isPowerOf2_64(format.getRows());
 }

@@ -19,7 +19,8 @@ ArrayRef<Tiling> gpu::getTilings(bool isNarrow) {
   return isNarrow ? narrowTilings : squareTilings;
 }
 
-/// Whether the three products of f32 leave no register to spare.
+/// The three products of f32 take so many registers that the largest tile must
+/// be half as wide, and its steps a loop.
 static bool isCrowded(Precision precision, Tiling tiling) {
   return precision == Precision::F32 && tiling.rows > 64;
 }
@@ -63,9 +64,8 @@ gpu::getTiledVariants(TargetAttr target, const ProductSizes &sizes,
                       const std::function<void(Block &, Tiling)> &emit) {
   SmallVector<Variant> variants;
   for (Tiling tiling : tilings) {
-    // With so few steps, ptxas loads even further ahead, and spills.
-    if (isCrowded(target.getPrecision(), tiling) && sizes.depth.isAtMost(32))
-      continue;
+    if (isCrowded(target.getPrecision(), tiling))
+      tiling.columns /= 2;
     variants.push_back({sizes.countTiles(tiling.rows, tiling.columns),
                         warps * warpSize,
                         [=](Block &b) { emit(b, tiling); },

@@ -6,7 +6,7 @@
 // RUN: mod-opt %s --kernel-attach-target="target=sm_90a precision=bf16" %{assign} --check-prefix=SM90
 
 // STORED: kernel.pack <"floats" {{.*}} as <rows = 4, columns = 48> : memref<?xf32>
-// INT8:   kernel.pack <"floats" {{.*}} as <rows = 64, columns = 48, interleave = 4, bits = 8> : memref<?xi8>
+// INT8:   kernel.pack <"floats" {{.*}} as <rows = 64, columns = 48, interleave = 4, bits = 8, centered = true> : memref<?xi8>
 // CODES:  kernel.pack <"codes" {{.*}} as [[FORMAT:<rows = 32, columns = 48, interleave = 4, bits = 4>]] : memref<?xi8>
 // CODES:  kernel.matmul {{.*}} as [[FORMAT]]
 // BF16-COUNT-2: kernel.pack {{.*}} as <rows = 8, columns = 48, interleave = 2> : memref<?xbf16>

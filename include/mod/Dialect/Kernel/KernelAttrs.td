@@ -155,13 +155,15 @@ def Kernel_FormatAttr : Kernel_Attr<"Format", "format"> {
     It is indexed `[n / columns][k / w][n % columns][k % w]`, where w is
     `interleave`, with zeros that round its shape up to multiples of `rows` and
     `columns`. With `bits` it holds codes, and a scale for each group of `rows`;
-    see `CodedPanel`. If it is `swizzled`, the numbers of row k's 16-byte chunks
+    see `CodedPanel`. If they are `centered`, each zero is the middle code, and is
+    not stored. If it is `swizzled`, the numbers of row k's 16-byte chunks
     are exclusive-ored with k % 8, as they will be in a GPU's shared memory.
   }];
   let parameters = (ins "int64_t":$rows, "int64_t":$columns,
                         DefaultValuedParameter<"int64_t", "1">:$interleave,
                         DefaultValuedParameter<"int64_t", "0">:$bits,
-                        DefaultValuedParameter<"bool", "false">:$swizzled);
+                        DefaultValuedParameter<"bool", "false">:$swizzled,
+                        DefaultValuedParameter<"bool", "false">:$centered);
 }
 
 //===----------------------------------------------------------------------===//

@@ -43,10 +43,13 @@ struct CodedPanel {
   int64_t getScalesOffset() const { return rows * width * bits / 8; }
   int64_t getZerosOffset() const { return getScalesOffset() + 4 * width; }
   int64_t getBytes() const {
-    return int64_t(llvm::alignTo(getZerosOffset() + width, 64));
+    return int64_t(
+        llvm::alignTo(getZerosOffset() + (isCentered ? 0 : width), 64));
   }
 
   int64_t rows, width, bits;
+  /// Whether the zeros are left out.
+  bool isCentered = false;
 };
 
 /// The `partials` of a `kernel.attention_step`. Each sequence has a part for

@@ -56,24 +56,28 @@ private:
 };
 } // namespace
 
-/// The most for which a lane's sums, scores, dP and any cap's slopes leave it
-/// room for addresses, and for which the stages fit.
+/// A lane's sums, scores, dP and any cap's slopes.
+static int64_t countFloats(AttentionBackwardOp op, int64_t spanSize) {
+  int64_t both = getBothWidths(op);
+  int64_t sums = both <= widestHead ? both
+                                    : std::max(padHead(op.getKeyWidth()),
+                                               padHead(op.getValueWidth()));
+  int64_t tiles = 2 + bool(kernel::ScoreCap(op)) + !op.getDropout().empty();
+  return (sums + tiles * spanSize) / 2;
+}
+
+/// The most for which those leave it room for addresses, and the stages fit.
 static int64_t chooseSpanSize(AttentionBackwardOp op) {
   constexpr int64_t spareBytes = 12 << 10;
   // A producer that copies the ends of sequences takes more registers.
   bool isFixed =
       findFixedLimit(op.getLimit(), 0) && findFixedLimit(op.getLimit(), 1);
   int64_t mostFloats = isFixed ? 192 : 176;
-  int64_t both = getBothWidths(op);
-  int64_t sums = (both <= widestHead ? both
-                                     : std::max(padHead(op.getKeyWidth()),
-                                                padHead(op.getValueWidth()))) /
-                 2;
-  int64_t tiles = 2 + bool(kernel::ScoreCap(op)) + !op.getDropout().empty();
   int64_t size = isFixed ? 128 : 64;
-  while (size > mmaRows && (sums + tiles * size / 2 > mostFloats ||
-                            (owned + Spans::stages * size) * both * 2 >
-                                allSharedBytes - spareBytes))
+  while (size > mmaRows &&
+         (countFloats(op, size) > mostFloats ||
+          (owned + Spans::stages * size) * getBothWidths(op) * 2 >
+              allSharedBytes - spareBytes))
     size /= 2;
   return size;
 }
@@ -229,11 +233,15 @@ void AttentionBackward::forItems(decltype(&AttentionBackward::produce) body) {
 }
 
 void AttentionBackward::emit() {
-  specialise(
-      b,
+  Loading loading =
       HeadTiles::getLoading({&other[0].scored, &other[0].weighed,
-                             &other[1].scored, &other[1].weighed}),
-      [&] { forItems(&AttentionBackward::produce); },
+                             &other[1].scored, &other[1].weighed});
+  // Consumers of narrow heads have registers to give.
+  constexpr int64_t fewFloats = 96;
+  if (loading == Loading::Rows && countFloats(op, spanSize) <= fewFloats)
+    loading = Loading::Tiles;
+  specialise(
+      b, loading, [&] { forItems(&AttentionBackward::produce); },
       [&] { forItems(&AttentionBackward::consume); });
 }
 

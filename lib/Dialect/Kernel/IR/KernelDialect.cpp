@@ -157,7 +157,8 @@ Type TargetAttr::getOperandType() const {
 FormatAttr TargetAttr::getFloatFormat() const {
   auto get = [&](int64_t rows, int64_t columns) {
     return FormatAttr::get(getContext(), rows, columns, /*interleave=*/1,
-                           /*bits=*/0, /*swizzled=*/hasWgmma());
+                           /*bits=*/0, /*swizzled=*/hasWgmma(),
+                           /*centered=*/false);
   };
   // One turn of the inner loop, on three lines. All processors share it.
   if (!isGpu())
@@ -189,7 +190,7 @@ LogicalResult QuantizationAttr::verify(EmitError emitError, DataAttr, DataAttr,
 
 LogicalResult FormatAttr::verify(EmitError emitError, int64_t rows,
                                  int64_t columns, int64_t interleave,
-                                 int64_t bits, bool swizzled) {
+                                 int64_t bits, bool swizzled, bool) {
   constexpr int64_t longestSide = 4096;
   if (std::min({rows, columns, interleave}) < 1 || rows % interleave ||
       std::max(rows, columns) > longestSide)

@@ -1,6 +1,7 @@
 //===- AssignFormats.cpp - How a target stores the operands of products ---===//
 
 #include "mod/Dialect/Kernel/Passes.h"
+#include "mod/Dialect/NN/Model.h"
 
 namespace mod::kernel {
 #define GEN_PASS_DEF_ASSIGNFORMATSPASS
@@ -49,7 +50,22 @@ static FormatAttr findGpuCodeFormat(PackOp op) {
     return {};
   return FormatAttr::get(op.getContext(), group, columns, /*interleave=*/4,
                          bits,
-                         /*swizzled=*/false);
+                         /*swizzled=*/false, /*centered=*/false);
+}
+
+/// Whether the codes of `matrix` will have the middle one as their zero. Those
+/// that packing makes have.
+static bool isCentered(MatrixAttr matrix, int64_t bits) {
+  QuantizationAttr coding = matrix.getQuantization();
+  if (!coding)
+    return true;
+  DataAttr zeros = coding.getZeros();
+  if (coding.getBits() != bits ||
+      !nn::getWeights(matrix.getContext()).contains(zeros.getName()))
+    return false;
+  const HostTensor &data = nn::getData(zeros.getName(), zeros.getTensor());
+  auto middle = char(data.getDType() == DType::I8 ? 0 : 1 << (bits - 1));
+  return data.getBytes().find_first_not_of(middle) == StringRef::npos;
 }
 
 /// The CPU packs one, two or four steps of the depth into a 32-bit word.
@@ -58,8 +74,12 @@ chooseFormat(PackOp op, TargetAttr target, Precision precision, bool decodes) {
   mlir::Builder b(op);
   FormatAttr floats = target.getFloatFormat();
   auto inWords = [&](int64_t rows, int64_t interleave, int64_t bits) {
+    bool areCentered =
+        bits && llvm::all_of(op.getMatrices(), [&](MatrixAttr each) {
+          return isCentered(each, bits);
+        });
     return b.getAttr<FormatAttr>(rows, floats.getColumns(), interleave, bits,
-                                 /*swizzled=*/false);
+                                 /*swizzled=*/false, areCentered);
   };
   if (target.isGpu() && decodes)
     if (FormatAttr codes = findGpuCodeFormat(op))
