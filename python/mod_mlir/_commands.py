@@ -1,9 +1,18 @@
-"""The commands that pip installs. Each becomes the tool of its name."""
+"""The commands that pip installs. Those here become the tool of their name."""
 
+import argparse
 import os
 import sys
+from typing import NoReturn
 
-from ._tools import find_tool
+from ._tools import Error, find_tool
+
+
+class Parser(argparse.ArgumentParser):
+    """For the commands that are Python. A bad flag is an error like any other."""
+
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}; see --help")
 
 
 def _become(name: str) -> None:

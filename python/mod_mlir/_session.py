@@ -160,7 +160,7 @@ class Session:
 
     @property
     def target(self) -> str:
-        """What the library was compiled for: avx2, avx512, sm_80 or sm_90a."""
+        """The kernels that run here: avx2, avx512, sm_80 or sm_90a."""
         return str(self._api.mod_model_target(self._model).decode())
 
     @property

@@ -119,7 +119,7 @@ MOD_API mod_status mod_model_load(const mod_program *program,
                                   const char *weights_path, mod_model **model);
 /* Free its sessions first. */
 MOD_API void mod_model_free(mod_model *model);
-/* avx2, avx512, sm_80 or sm_90a. */
+/* The kernels that run here: avx2, avx512, sm_80 or sm_90a. */
 MOD_API const char *mod_model_target(const mod_model *model);
 /* The arrays live as long as the model. The ports are the first entry's. */
 MOD_API const mod_entry *mod_model_entries(const mod_model *model,

@@ -1,12 +1,11 @@
 """mod-fit: makes a pretrained model as fast as a budget allows, from some of your data and no labels."""
 
-import argparse
 import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, fields
-from typing import NoReturn
 
+from .._commands import Parser
 from .._tools import Error
 from . import fit
 from .options import Options
@@ -14,13 +13,8 @@ from .printing import make_visible
 from .processes import get_rank
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise Error(f"{message}; see --help")
-
-
-def _build_parser() -> _Parser:
-    parser = _Parser(prog="mod-fit", description=__doc__.partition(": ")[2].capitalize(), allow_abbrev=False)
+def _build_parser() -> Parser:
+    parser = Parser(prog="mod-fit", description=__doc__.partition(": ")[2].capitalize(), allow_abbrev=False)
     parser.add_argument("source", metavar="MODEL", help="a Hugging Face name or folder, or an .onnx or .mlir file")
     parser.add_argument("-o", dest="output", metavar="PATH", required=True, help="a new folder, or a model's file")
     for each in fields(Options):

@@ -20,7 +20,7 @@ from .plan import get_selected
 from .teacher import NO_DROPOUT, QUICK_PRECISION, Trainable, Unit, spell_pass
 
 # A gate of one has a stand-in gradient, which also flows into the stream. Small scores make that part negligible.
-_SCORE_SIZE = 1e-3
+SCORE_SIZE = 1e-3
 # Thresholds follow the scores of so many batches, and the rates their losses.
 _MEMORY = 24
 _ROUTER_RATE, _VECTOR_RATE, _MATRIX_RATE = 1e-3, 3e-4, 0.015
@@ -97,7 +97,7 @@ class Student:
             if seen and own[unit] < 1:
                 scores = torch.cat(list(seen)).nan_to_num(posinf=1, neginf=-1)
                 bias = -scores.quantile(1 - self.plan.capacities[unit]).item()
-            active[unit] = _SCORE_SIZE * (finding.router + self._turns[unit] / finding.spread), bias
+            active[unit] = SCORE_SIZE * (finding.router + self._turns[unit] / finding.spread), bias
         return self._draft.name_routers(active)
 
     def _remember_scores(self, outputs: Mapping[str, Tensor], routers: Mapping[str, Tensor], batch: Batch) -> None:

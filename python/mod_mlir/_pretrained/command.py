@@ -6,8 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
+from .._commands import Parser
 from .._fit.printing import make_visible
 from .._tools import Error
 from . import Pretrained, from_pretrained
@@ -25,11 +26,6 @@ _FLAGS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise Error(f"{message}; see --help")
-
-
 def _read_setting(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
     try:
@@ -38,8 +34,8 @@ def _read_setting(text: str) -> tuple[str, Any]:
         raise argparse.ArgumentTypeError(f"expected a name and a value in JSON, as in top_k=20, got '{text}'") from None
 
 
-def _build_parser() -> _Parser:
-    parser = _Parser(prog="mod-infer", description=__doc__.partition(": ")[2].capitalize(), allow_abbrev=False)
+def _build_parser() -> Parser:
+    parser = Parser(prog="mod-infer", description=__doc__.partition(": ")[2].capitalize(), allow_abbrev=False)
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     add("inputs", metavar="INPUT", nargs="*", default=[], help="with none, a chat model holds a conversation")

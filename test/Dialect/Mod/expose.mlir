@@ -17,3 +17,11 @@
 // BLOCKS: nn.name = "mod.block.0"
 // BLOCKS: %[[Y:.+]] = nn.map add
 // BLOCKS: return %{{.+}}, %[[Y]]
+
+// An MLP's rows leave the model from inside the last block, which still ends after it.
+// RUN: %transformer %t.onnx --layers=1
+// RUN: mod-opt %t.onnx --mod-convert="blocks=all unit=both" --mod-expose=what=rows --mod-expose=what=blocks \
+// RUN:   | FileCheck %s --check-prefix=LAST
+// LAST: mod.scatter_add
+// LAST: %[[END:.+]] = mod.scatter_add
+// LAST: return {{.+}}, %[[END]] :

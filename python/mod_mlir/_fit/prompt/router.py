@@ -6,10 +6,8 @@ It learns to tell random tokens from text. That does better than picking the tok
 import torch
 from torch import Tensor
 
+from ..student import SCORE_SIZE
 from .keys import extend, solve
-
-# A gate of one has a stand-in gradient, which also flows into the stream. Small scores make that part negligible.
-_SCORE_SIZE = 1e-3
 
 
 def _prepare(stream: Tensor) -> Tensor:
@@ -28,4 +26,4 @@ class Router:
         weight, bias = self._fitted[:-1], self._fitted[-1:]
         if self.share in (0, 1):
             return torch.cat([torch.zeros_like(weight), torch.full_like(bias, 2 * self.share - 1)])
-        return _SCORE_SIZE * torch.cat([weight, bias - self._scores.quantile(1 - self.share)])
+        return SCORE_SIZE * torch.cat([weight, bias - self._scores.quantile(1 - self.share)])

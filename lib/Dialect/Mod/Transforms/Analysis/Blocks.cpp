@@ -128,14 +128,30 @@ static size_t countCutsAlone(Value input, ArrayRef<Value> cuts) {
   return count;
 }
 
+/// The outputs that follow `attention`, less any that show how the MLP after it
+/// is routed.
+static SmallVector<Value> findOutputsAfter(AttentionOp attention) {
+  auto follow = [&](Operation *op) {
+    OpSet after = getDescendants(op->getResult(0));
+    after.insert(op);
+    return llvm::filter_to_vector(
+        op->getBlock()->getTerminator()->getOperands(),
+        [&](Value output) { return after.contains(output.getDefiningOp()); });
+  };
+  for (Operation *op = attention; op->getNumResults(); op = op->getNextNode())
+    if (ScatterAddOp scatter = findUnitScatter(op->getResult(0));
+        scatter &&
+        scatter.getRoute().getDecider().getUnit() == RoutedUnit::Mlp &&
+        feeds(attention, scatter))
+      return follow(op);
+  return follow(attention);
+}
+
 /// The end of a block that no other follows.
 static Value findLastOutput(const TransformerBlock &block,
                             const TransformerBlock *previous) {
-  OpSet after = getDescendants(block.attention->getResult(0));
-  auto outputs = llvm::filter_to_vector(
-      block.attention->getBlock()->getTerminator()->getOperands(),
-      [&](Value output) { return after.contains(output.getDefiningOp()); });
-  SmallVector<Value> cuts = findCuts(block.input, outputs);
+  SmallVector<Value> cuts =
+      findCuts(block.input, findOutputsAfter(block.attention));
   if (cuts.empty())
     return {};
   bool isAlike = previous && previous->getRoutes().empty() &&
