@@ -54,7 +54,7 @@ def test_each_pass_goes_on_to_the_same_kernels(model, target, mode):
     command = [find_tool("mod-opt"), model, pipeline, "--dump-pass-pipeline", "-o", "/dev/null"]
     dump = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     passes = re.findall(r"^  ((?:func\.func\(\s*[\w-]+\s*\))|[\w-]+(?:\{.*\})?),?$", dump, re.MULTILINE)
-    assert len(passes) == 16
+    assert len(passes) == 17
     text, expected = model, lower(model)
     for number, each in enumerate(passes):
         step = " ".join(each.split())

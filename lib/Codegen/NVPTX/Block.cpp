@@ -3,7 +3,7 @@
 #include "Block.h"
 
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-#include "mlir/Interfaces/LoopLikeInterface.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mod/Runtime/Program.h"
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -24,8 +24,9 @@ Vals gpu::keepRolled(Vals results) {
   auto annotation =
       LLVM::LoopAnnotationAttr::get(b.getContext(), {}, {}, {}, never, {}, {},
                                     {}, {}, {}, {}, {}, {}, {}, {}, {});
-  loop->walk([&](mlir::LoopLikeOpInterface each) {
-    each->setAttr("loop_annotation", annotation);
+  loop->walk([&](mlir::Operation *each) {
+    if (each == loop || llvm::isa<mlir::scf::ForOp>(each))
+      each->setAttr("loop_annotation", annotation);
   });
   return results;
 }
