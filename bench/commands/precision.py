@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 import mod_mlir
+from measure.limits import restart_with_only_avx2
 from measure.quality import BATCH, TASKS, Batch, Runner, as_runner, in_onnxruntime, in_openvino, score
 from measure.timing import time_in_turns
 from mod_mlir._tools import run_tool
@@ -87,16 +87,14 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with sst2_dev.tsv and wikitext2_test.txt")
     parser.add_argument("--models", nargs="+", choices=SAMPLES, default=list(SAMPLES))
     parser.add_argument("--precisions", nargs="+", default=["f32", "bf16", "int8"], help="ours; it must include int8")
-    parser.add_argument(
-        "--cpu", default="any", help="ours; avx2 limits OpenVINO too, but ONNX Runtime has no such option"
-    )
+    parser.add_argument("--cpu", default="any", help="ours; avx2 limits the peers too")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--quick", action="store_true", help="only time")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the peers' files there for the next run")
     args = parser.parse_args()
     if args.cpu == "avx2":
-        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+        restart_with_only_avx2()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     print("| Model | Runtime | Accuracy, cosine or perplexity | Batch, ms | Speed-up | One sentence, ms | Speed-up |")
