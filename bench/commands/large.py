@@ -25,7 +25,7 @@ def run(config: Config, folder: Path) -> list[str]:
     cells = [
         f"{size / 1e6:.0f} MB",
         time_tool("mod-opt", dense, "--mod-convert=preset=paper", "-o", routed),
-        time_tool("mod-compile", routed, "-o", folder / "routed.so"),
+        time_tool("mod-compile", routed, "--cpu=native", "-o", folder / "routed.so"),
         time_tool("mod-run", folder / "routed.so", f"--inputs={folder}", f"--outputs={folder}"),
     ]
     (expected,) = open_in_onnxruntime(routed).run(None, feed)
