@@ -14,7 +14,6 @@ def restart_with_only_avx2() -> None:
     if os.environ.pop("LD_PRELOAD", None) == str(library):
         return
     CACHE.mkdir(parents=True, exist_ok=True)
-    subprocess.run(
-        ["clang-22", "-O2", "-shared", "-fPIC", Path(__file__).with_name("only_avx2.c"), "-o", library], check=True
-    )
+    files = Path(__file__).with_name("only_avx2.c"), "-o", library
+    subprocess.run(["clang-22", "-O2", "-D_GNU_SOURCE", "-shared", "-fPIC", *files], check=True)
     os.execve(sys.executable, sys.orig_argv, os.environ | {"LD_PRELOAD": str(library), "ONEDNN_MAX_CPU_ISA": "AVX2"})

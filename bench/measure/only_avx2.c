@@ -1,6 +1,5 @@
 /* Preloaded, this hides all that came after AVX2 from the process's CPUID. */
 
-#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include <asm/prctl.h>
 #include <cpuid.h>
 #include <signal.h>
