@@ -39,12 +39,11 @@ MARGIN = 16
 def save_seeds(shape: Shape, path: Path) -> None:
     """All that `build` needs, as another version of PyTorch may draw other numbers."""
     state = Blocks(shape).blocks.state_dict()
+    # What the blocks add must dwarf the rounding of an f16 output, and stay under the routers' margin.
+    scale = (96 / shape.width) ** (1 / 3)
     np.savez(
         path,
-        **{
-            name: (t[:SIDE, :SIDE] * (384 / shape.width) if t.ndim == 2 else t).half().numpy()
-            for name, t in state.items()
-        },
+        **{name: (t[:SIDE, :SIDE] * scale if t.ndim == 2 else t).half().numpy() for name, t in state.items()},
     )
 
 
