@@ -47,7 +47,7 @@ def rewrite(path, name, *passes):
 
 
 def build(path, *flags, threads=2):
-    """For this processor alone, which takes half the time, unless a flag names another."""
+    """For this processor alone, which is quicker, unless a flag names another."""
     usual = [] if any(flag.startswith("--cpu") for flag in flags) else ["--cpu=native"]
     run_tool("mod-compile", path, *usual, *flags, "-o", path.with_suffix(".so"))
     return mod_mlir.load(path.with_suffix(".so"), threads)

@@ -40,6 +40,8 @@ public:
     return allocate(e.getF32Type(), count);
   }
 
+  /// A vector of `region`, with zeros in the lanes that a `mask` leaves out.
+  Val load(mlir::Region &region, ArrayRef<Lanes> index, Val mask);
   /// Copies `count` elements of `region`, whose last argument counts from
   /// `start`, and fills the last vector with zeros.
   void copyRow(mlir::Region &region, SmallVector<Lanes> leading, Val start,

@@ -35,12 +35,17 @@ Val Function::call(StringRef needed, StringRef name, Val like,
           .getResult(0));
 }
 
+Val Function::load(mlir::Region &region, ArrayRef<Lanes> index, Val mask) {
+  Val elements = run(region, index, isa.lanes, mask)[0];
+  return mask ? select(mask, elements, 0) : elements;
+}
+
 void Function::copyRow(mlir::Region &region, SmallVector<Lanes> leading,
                        Val start, Val count, Memory to) {
   leading.emplace_back();
   e.loopVectors(count, isa.lanes, [&](Val i, Val mask) {
     leading.back() = Lanes::from(start + i, isa.lanes);
-    Val elements = run(region, leading, isa.lanes, mask)[0];
-    (to + i).store(mask ? select(mask, elements, 0) : elements);
+    Val elements = load(region, leading, mask);
+    (to + i).store(elements);
   });
 }

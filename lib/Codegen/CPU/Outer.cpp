@@ -74,8 +74,7 @@ void Outer::copyBlock(Function &f, const Block &block, Val start, Val depth) {
       getPlace(k, i).store(loadWords(f, start + k, [&](Val step) {
         Leading row = getRhsRow(block, step);
         row.push_back(Lanes::from(block.first + i, lanes));
-        Val loaded = f.run(op.getLhs(), row, lanes, mask)[0];
-        return mask ? select(mask, loaded, 0) : loaded;
+        return f.load(op.getLhs(), row, mask);
       }));
     });
   });

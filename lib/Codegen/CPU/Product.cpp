@@ -81,8 +81,7 @@ void Product::copyRows(Function &f, const Block &block, const Panel &panel,
       Val words = loadWords(f, panel.start + row, [&](Val i) {
         Leading index = getRhsRow(block, i);
         index.push_back(Lanes::from(first + j, lanes));
-        Val loaded = f.run(operands.rhs, index, lanes, mask)[0];
-        return mask ? select(mask, loaded, 0) : loaded;
+        return f.load(operands.rhs, index, mask);
       });
       (panel.memory + (row * width + j)).store(words);
     });
@@ -98,10 +97,8 @@ void Product::copyColumns(Function &f, const Block &block, const Panel &panel,
     Val mask = isWhole ? Val() : f.e.firstLanes(elements - first, lanes);
     if (!isWhole)
       first = select(first < elements, first, 0);
-    Val loaded =
-        f.run(operands.rhs, {block.batch, Lanes::from(first, lanes), column},
-              lanes, mask)[0];
-    return mask ? select(mask, loaded, 0) : loaded;
+    return f.load(operands.rhs,
+                  {block.batch, Lanes::from(first, lanes), column}, mask);
   };
   Val first = (panel.start + k) * micro->perWord;
   Val last = f.get(operands.columns) - 1;

@@ -54,8 +54,7 @@ static TargetAttr getCpuTarget(mlir::MLIRContext *context, StringRef cpu,
     require(llvm::X86::parseArchX86(cpu, /*Only64Bit=*/true) !=
                 llvm::X86::CK_None,
             "option '--cpu': expected any, native, avx2, avx512 or a processor "
-            "such "
-            "as znver4, got '",
+            "such as znver4, got '",
             cpu, "'");
     SmallVector<StringRef> listed;
     llvm::X86::getFeaturesForCPU(cpu, listed);
